@@ -1,0 +1,1 @@
+"""The gRPC interface, generated from the .proto files beside it."""

@@ -1,0 +1,1 @@
+"""The scorer: tells what kind of request has come."""

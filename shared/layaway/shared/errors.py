@@ -1,0 +1,113 @@
+"""The errors that callers see. Each has a gRPC status and a message that names the cause."""
+
+from enum import IntEnum
+from typing import ClassVar
+
+
+class Code(IntEnum):
+    """The gRPC status codes in use, by their wire numbers, so that raising one needs no gRPC."""
+
+    CANCELLED = 1
+    INVALID_ARGUMENT = 3
+    DEADLINE_EXCEEDED = 4
+    NOT_FOUND = 5
+    PERMISSION_DENIED = 7
+    RESOURCE_EXHAUSTED = 8
+    FAILED_PRECONDITION = 9
+    ABORTED = 10
+    UNIMPLEMENTED = 12
+    INTERNAL = 13
+    UNAVAILABLE = 14
+    UNAUTHENTICATED = 16
+
+
+class LayawayError(Exception):
+    """The base of every error that is meant to reach a caller or an operator as it is."""
+
+    code: ClassVar[Code] = Code.INTERNAL
+
+    @property
+    def details(self) -> dict[str, str]:
+        """Facts for programs, sent as trailing metadata."""
+        return {}
+
+
+class InvalidArgument(LayawayError):
+    """The request is wrong, and would be wrong on any worker."""
+
+    code = Code.INVALID_ARGUMENT
+
+
+class TooLong(InvalidArgument):
+    """The input doesn't fit this context. A worker with a larger one may take it."""
+
+    def __init__(self, tokens: int, context: int) -> None:
+        super().__init__(f"the prompt has {tokens} tokens, too many for the context of {context}")
+        self.tokens = tokens
+        self.context = context
+
+    @property
+    def details(self) -> dict[str, str]:
+        return {"x-layaway-tokens": str(self.tokens), "x-layaway-context": str(self.context)}
+
+
+class NotFound(LayawayError):
+    code = Code.NOT_FOUND
+
+
+class FailedPrecondition(LayawayError):
+    """The request is fine, but a model or a file is in no state to serve it."""
+
+    code = Code.FAILED_PRECONDITION
+
+
+class Unimplemented(LayawayError):
+    """The model or its backend lacks a capability."""
+
+    code = Code.UNIMPLEMENTED
+
+
+class Overloaded(LayawayError):
+    """A queue is full. The same request may succeed after `retry_after` seconds."""
+
+    code = Code.RESOURCE_EXHAUSTED
+
+    def __init__(self, message: str, retry_after: float = 1.0) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+    @property
+    def details(self) -> dict[str, str]:
+        return {"grpc-retry-pushback-ms": str(round(self.retry_after * 1000))}
+
+
+class Unavailable(LayawayError):
+    """This process can't serve the request now. Another may."""
+
+    code = Code.UNAVAILABLE
+
+
+class Aborted(LayawayError):
+    """The request was given up on, and trying it again is unwise."""
+
+    code = Code.ABORTED
+
+
+class Cancelled(LayawayError):
+    code = Code.CANCELLED
+
+
+class DeadlineExceeded(LayawayError):
+    code = Code.DEADLINE_EXCEEDED
+
+
+class Unauthenticated(LayawayError):
+    code = Code.UNAUTHENTICATED
+
+
+class PermissionDenied(LayawayError):
+    code = Code.PERMISSION_DENIED
+
+
+class ConfigurationError(FailedPrecondition):
+    """A flag, a variable or the configuration file is wrong."""

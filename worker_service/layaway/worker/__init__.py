@@ -1,0 +1,1 @@
+"""The worker: runs models on one device."""
