@@ -1,0 +1,94 @@
+"""Who is calling, and whether they may."""
+
+import hmac
+import re
+import uuid
+from collections.abc import Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass
+from hashlib import blake2b
+from typing import Protocol
+
+from layaway.shared.errors import PermissionDenied, Unauthenticated
+from layaway.shared.settings.server import ServerSettings
+
+REQUEST_ID = "x-request-id"
+TENANT = "x-layaway-tenant"
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    tenant: str = ""
+    """Owns sessions and cached state. It is derived from the key, and empty without keys."""
+    operator: bool = True
+    request_id: str = ""
+
+    def require_operator(self, action: str) -> None:
+        if not self.operator:
+            raise PermissionDenied(f"{action} needs the operator's key (--operator-key)")
+
+    def metadata(self) -> tuple[tuple[str, str], ...]:
+        """What a router adds to the calls that it makes for this caller."""
+        return ((REQUEST_ID, self.request_id), (TENANT, self.tenant))
+
+
+current_caller: ContextVar[Caller] = ContextVar("caller")
+"""Set for the whole of each call, so that logs carry its request id."""
+
+
+class Gate(Protocol):
+    def admit(self, headers: Mapping[str, str]) -> Caller:
+        """Takes HTTP headers or gRPC metadata, with lower-case names. Raises Unauthenticated."""
+
+
+class PublicGate:
+    """A router's: each key is a tenant. With no key set, everyone is the operator."""
+
+    def __init__(self, settings: ServerSettings) -> None:
+        self._keys = dict.fromkeys(map(_digest, settings.api_keys), False)
+        if settings.operator_key:
+            self._keys[_digest(settings.operator_key)] = True
+
+    @property
+    def open(self) -> bool:
+        return not self._keys
+
+    def admit(self, headers: Mapping[str, str]) -> Caller:
+        if self.open:
+            return Caller(request_id=_request_id(headers))
+        shown = _shown_key(headers)
+        matches = [key for key in self._keys if hmac.compare_digest(key, shown)]
+        if not matches:
+            raise Unauthenticated("the API key is wrong")
+        return Caller(shown[:16].hex(), self._keys[shown], _request_id(headers))
+
+
+class InternalGate:
+    """A worker's or the scorer's: it admits only routers, and takes their word for the tenant."""
+
+    def __init__(self, settings: ServerSettings) -> None:
+        self._key = _digest(settings.credential) if settings.credential else None
+
+    def admit(self, headers: Mapping[str, str]) -> Caller:
+        if self._key and not hmac.compare_digest(self._key, _shown_key(headers)):
+            raise Unauthenticated("the key is not the router's (--service-key)")
+        return Caller(headers.get(TENANT, ""), True, _request_id(headers))
+
+
+def _digest(key: str) -> bytes:
+    """Digests have one length, so comparing them tells nothing of a key's."""
+    return blake2b(key.encode(errors="replace"), digest_size=32).digest()
+
+
+def _shown_key(headers: Mapping[str, str]) -> bytes:
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    key = token.strip() if scheme.lower() == "bearer" else headers.get("x-api-key")
+    if not key:
+        raise Unauthenticated("this server needs a key: send 'authorization: Bearer KEY'")
+    return _digest(key)
+
+
+def _request_id(headers: Mapping[str, str]) -> str:
+    """The caller's own, if it is safe to put in logs and headers."""
+    given = headers.get(REQUEST_ID, "")
+    return given if re.fullmatch(r"[A-Za-z0-9._:-]{1,64}", given) else uuid.uuid4().hex

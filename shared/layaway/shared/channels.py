@@ -1,0 +1,61 @@
+"""The calling side of gRPC between the services: channels, credentials and errors."""
+
+from pathlib import Path
+
+import grpc
+
+from layaway.shared import errors, limits
+from layaway.shared.settings.server import ServerSettings
+
+MESSAGE_OPTIONS = (
+    ("grpc.max_receive_message_length", limits.MESSAGE_BYTES),
+    ("grpc.max_send_message_length", -1),
+)
+_CHANNEL_OPTIONS = (
+    # A reply is bounded by its request, and may be larger: a batch of embeddings is.
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.min_reconnect_backoff_ms", 1000),
+    ("grpc.max_reconnect_backoff_ms", 2000),
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.enable_http_proxy", 0),
+)
+_BY_CODE = {kind.code.value: kind for kind in errors.LayawayError.__subclasses__()}
+
+
+def open_channel(address: str, settings: ServerSettings | None = None) -> grpc.aio.Channel:
+    """A channel to a worker or the scorer, with the TLS of `settings`, if any."""
+    if settings is None or not (settings.tls_ca and settings.tls_cert and settings.tls_key):
+        return grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
+    credentials = grpc.ssl_channel_credentials(
+        read_pem(settings.tls_ca), read_pem(settings.tls_key), read_pem(settings.tls_cert)
+    )
+    name = settings.tls_server_name
+    override = (("grpc.ssl_target_name_override", name),) if name else ()
+    return grpc.aio.secure_channel(address, credentials, _CHANNEL_OPTIONS + override)
+
+
+def key_metadata(key: str | None) -> tuple[tuple[str, str], ...]:
+    return (("authorization", f"Bearer {key}"),) if key else ()
+
+
+def read_pem(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise errors.ConfigurationError(f"can't read {path}: {error.strerror}") from None
+
+
+def error_from_rpc(error: grpc.RpcError) -> errors.LayawayError:
+    """The error that the other side raised. An unknown code becomes the base class."""
+    message = error.details() or error.code().name
+    details = {key: value for key, value in error.trailing_metadata() or ()}  # noqa: C416
+    if "x-layaway-context" in details:
+        return errors.TooLong(int(details["x-layaway-tokens"]), int(details["x-layaway-context"]))
+    if "grpc-retry-pushback-ms" in details:
+        return errors.Overloaded(message, int(details["grpc-retry-pushback-ms"]) / 1000)
+    return error_from_code(error.code().value[0], message)
+
+
+def error_from_code(code: int, message: str) -> errors.LayawayError:
+    return _BY_CODE.get(code, errors.LayawayError)(message)

@@ -1,0 +1,81 @@
+"""What every RPC passes through: the key, the limit on open calls, and errors to status codes."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import aclosing, asynccontextmanager
+from typing import Any
+
+import grpc
+
+from layaway.shared.callers import Gate, current_caller
+from layaway.shared.errors import LayawayError, Overloaded
+
+log = logging.getLogger(__name__)
+
+_STATUS = {status.value[0]: status for status in grpc.StatusCode}
+# Clients drop the whole status when its trailers pass 8 KiB, and a character can take 12 bytes.
+_MOST_CHARACTERS = 600
+
+Handler = Any
+
+
+class Interceptor(grpc.aio.ServerInterceptor):
+    """Servicers raise `LayawayError`, and find their caller in `current_caller`."""
+
+    def __init__(self, gate: Gate, max_streams: int) -> None:
+        self._gate = gate
+        self._max_streams = max_streams
+        self._open = 0
+        self.idle = asyncio.Event()
+        """Set while no call is open."""
+        self.idle.set()
+
+    async def intercept_service(
+        self,
+        continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Handler]],
+        handler_call_details: grpc.HandlerCallDetails,
+    ) -> Handler:
+        handler = await continuation(handler_call_details)
+        if handler is None or handler_call_details.method.startswith("/grpc.health."):
+            return handler
+        kind = "_".join(
+            "stream" if streams else "unary"
+            for streams in (handler.request_streaming, handler.response_streaming)
+        )
+        method = getattr(handler, kind)
+
+        async def unary(request: Any, call: Any) -> Any:
+            async with self._admitted(call):
+                return await method(request, call)
+
+        async def stream(request: Any, call: Any) -> None:
+            # Closing the generator here, and not at its collection, frees a slot at once.
+            async with self._admitted(call), aclosing(method(request, call)) as responses:
+                async for response in responses:
+                    await call.write(response)
+
+        return handler._replace(**{kind: stream if handler.response_streaming else unary})
+
+    @asynccontextmanager
+    async def _admitted(self, call: "grpc.aio.ServicerContext[Any, Any]") -> AsyncIterator[None]:
+        self._open += 1
+        self.idle.clear()
+        try:
+            headers = {k: v for k, v in call.invocation_metadata() or () if isinstance(v, str)}
+            current_caller.set(self._gate.admit(headers))
+            if self._open > self._max_streams:
+                raise Overloaded(f"{self._max_streams} calls are open, the limit (max_streams)")
+            yield
+        except LayawayError as error:
+            message = str(error)[:_MOST_CHARACTERS]
+            await call.abort(_STATUS[error.code], message, tuple(error.details.items()))
+        except (grpc.aio.BaseError, asyncio.InvalidStateError):
+            log.debug("the caller left during a write")
+        except Exception as error:
+            log.exception("a call failed")
+            await call.abort(grpc.StatusCode.INTERNAL, f"{type(error).__name__}; see the log")
+        finally:
+            self._open -= 1
+            if not self._open:
+                self.idle.set()

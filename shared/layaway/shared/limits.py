@@ -1,0 +1,40 @@
+"""The stated limits. They are the same on every hop, and checked before any costly work."""
+
+from layaway.shared.errors import InvalidArgument
+from layaway.v1 import generation_pb2 as pb
+
+MESSAGE_BYTES = 16 << 20
+STATE_CHUNK_BYTES = 1 << 20
+STATE_BYTES = 8 << 30
+MESSAGES = 4096
+STOPS = 64
+STOP_CHARACTERS = 1024
+TOOLS = 128
+BATCH_REQUESTS = 128
+EMBED_INPUTS = 2048
+GRAMMAR_BYTES = 256 << 10
+NAME_CHARACTERS = 256
+
+
+def check_size(field: str, size: int, limit: int, unit: str) -> None:
+    if size > limit:
+        raise InvalidArgument(f"{field} has {size} {unit}; the limit is {limit}")
+
+
+def check_generate(request: pb.GenerateRequest) -> None:
+    """Refuses what no model could take."""
+    given = [name for name in ("messages", "prompt", "token_ids") if getattr(request, name)]
+    if len(given) != 1:
+        raise InvalidArgument(
+            "set exactly one of messages, prompt and token_ids; the request has "
+            + (" and ".join(given) or "none")
+        )
+    check_size("messages", len(request.messages), MESSAGES, "entries")
+    check_size("tools", len(request.tools), TOOLS, "entries")
+    check_size("stop", len(request.params.stop), STOPS, "entries")
+    for stop in request.params.stop:
+        check_size("a stop string", len(stop), STOP_CHARACTERS, "characters")
+    check_size("constraint", request.constraint.ByteSize(), GRAMMAR_BYTES, "bytes")
+    check_size("tools", sum(tool.ByteSize() for tool in request.tools), GRAMMAR_BYTES, "bytes")
+    for name in ("model", "session", "device", "cache_salt"):
+        check_size(name, len(getattr(request, name)), NAME_CHARACTERS, "characters")

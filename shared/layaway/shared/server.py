@@ -1,0 +1,147 @@
+"""Runs a service: gRPC with health and reflection, HTTP with /health and /metrics, and draining."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+from collections.abc import Callable
+from typing import TypeAlias
+
+import uvloop
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, disable_created_metrics
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from layaway.shared.interceptor import Interceptor
+from layaway.shared.listeners import HttpServer, bind_grpc, is_loopback, join_address
+from layaway.shared.service import Service
+from layaway.shared.settings.server import ServerSettings
+
+log = logging.getLogger(__name__)
+
+OnListening: TypeAlias = Callable[[int, int], None]
+"""Takes the gRPC port and the HTTP port."""
+
+
+def run(
+    make_service: Callable[[], Service],
+    settings: ServerSettings,
+    on_listening: OnListening | None = None,
+) -> None:
+    """Serves until SIGTERM or SIGINT, then drains. A second signal cuts the draining short."""
+
+    async def main() -> None:
+        server = Server(make_service(), settings)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, server.stop)
+        await server.serve(on_listening)
+
+    disable_created_metrics()  # type: ignore[no-untyped-call]
+    uvloop.run(main())
+
+
+class Server:
+    def __init__(self, service: Service, settings: ServerSettings) -> None:
+        self._service = service
+        self._settings = settings
+        self._status = "starting"
+        self._stopping = asyncio.Event()
+        self._shutdown: asyncio.Task[None] | None = None
+        self._health = health.aio.HealthServicer()  # type: ignore[attr-defined]
+        self._interceptor = Interceptor(service.gate, settings.max_streams)
+
+        self._grpc, self.grpc_port = bind_grpc(settings, [self._interceptor], service.internal)
+        service.register(self._grpc)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
+        names = [service.grpc_name, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(names, self._grpc)
+
+        routes = [
+            Route("/health", self._readiness),
+            Route("/health/live", self._liveness),
+            Route("/metrics", self._metrics),
+            *service.routes(),
+        ]
+        # An internal service has only probes and metrics on HTTP, and they hold no secret.
+        self._http = HttpServer(
+            service.wrap(Starlette(routes=routes)), settings, tls=not service.internal
+        )
+
+    def stop(self) -> None:
+        if self._shutdown:
+            self._shutdown.cancel()
+        self._stopping.set()
+
+    async def serve(self, on_listening: OnListening | None = None) -> None:
+        await self._set_status("starting")
+        await self._grpc.start()
+        http = asyncio.create_task(self._http.serve([self._http.socket]))
+        starting = asyncio.create_task(self._start(on_listening))
+        try:
+            await self._stopping.wait()
+            if starting.done():
+                starting.result()
+            starting.cancel()
+            self._shutdown = asyncio.create_task(self._drain(http))
+            await asyncio.wait([self._shutdown])
+        finally:
+            await self._grpc.stop(0)
+            self._http.should_exit = self._http.force_exit = True
+            await http
+            await self._service.close()
+
+    async def _start(self, on_listening: OnListening | None) -> None:
+        settings = self._settings
+        keys = settings.api_keys or settings.operator_key
+        if not (is_loopback(settings.host) or keys or self._only_routers()):
+            log.warning("listening on %s with no key: whoever reaches it can use it", settings.host)
+        try:
+            await self._service.start()
+        except Exception:
+            self._stopping.set()
+            raise
+        await self._set_status("ok")
+        log.info(
+            "listening: gRPC on %s, HTTP on %s",
+            join_address(settings.host, self.grpc_port),
+            join_address(settings.host, self._http.port),
+        )
+        if on_listening:
+            on_listening(self.grpc_port, self._http.port)
+
+    def _only_routers(self) -> bool:
+        return self._service.internal and bool(self._settings.service_key or self._settings.tls_ca)
+
+    async def _drain(self, http: asyncio.Task[None]) -> None:
+        log.info("draining")
+        await self._set_status("draining")
+        await asyncio.sleep(self._settings.drain_delay)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self._settings.drain_timeout):
+                await self._service.drain()
+                self._http.should_exit = True
+                refusing = asyncio.create_task(self._grpc.stop(self._settings.drain_timeout))
+                await self._interceptor.idle.wait()
+                await asyncio.shield(http)
+                # Last messages are still on their way out, but health watchers never leave.
+                await asyncio.wait([refusing], timeout=2)
+
+    async def _set_status(self, status: str) -> None:
+        self._status = status
+        answer = health_pb2.HealthCheckResponse
+        for name in ("", self._service.grpc_name):
+            await self._health.set(name, answer.SERVING if status == "ok" else answer.NOT_SERVING)
+
+    async def _readiness(self, request: Request) -> Response:
+        return JSONResponse({"status": self._status}, 200 if self._status == "ok" else 503)
+
+    async def _liveness(self, request: Request) -> Response:
+        alive = self._service.alive()
+        return JSONResponse({"status": "ok" if alive else "stuck"}, 200 if alive else 503)
+
+    async def _metrics(self, request: Request) -> Response:
+        return Response(await self._service.metrics(), media_type=CONTENT_TYPE_PLAIN_0_0_4)

@@ -1,0 +1,54 @@
+"""What a service gives to `server.run`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import grpc
+from prometheus_client import generate_latest
+from starlette.routing import BaseRoute
+from starlette.types import ASGIApp
+
+from layaway.shared.callers import Gate
+
+SECONDS_BUCKETS = (
+    *(0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5),
+    *(1, 2.5, 5, 10, 25, 60, 150, 600),
+)
+"""For every histogram of time, from a cached classification to a download."""
+
+
+class Service(ABC):
+    """The server binds its ports, then calls `start`; on a signal, `drain` and then `close`."""
+
+    grpc_name: str
+    """The full name of its gRPC service."""
+    gate: Gate
+    internal: bool = True
+    """Only routers call it, so with `tls_ca` it demands their certificate."""
+
+    @abstractmethod
+    def register(self, server: grpc.aio.Server) -> None: ...
+
+    def routes(self) -> Sequence[BaseRoute]:
+        """HTTP routes beside /health and /metrics."""
+        return ()
+
+    def wrap(self, app: ASGIApp) -> ASGIApp:
+        """Middleware around all HTTP routes."""
+        return app
+
+    async def metrics(self) -> bytes:
+        return generate_latest()
+
+    def alive(self) -> bool:
+        """False asks to be restarted."""
+        return True
+
+    async def start(self) -> None:  # noqa: B027
+        """The server is unready until this returns."""
+
+    async def drain(self) -> None:  # noqa: B027
+        """The server is unready, but takes calls until this returns or `drain_timeout` passes."""
+
+    async def close(self) -> None:  # noqa: B027
+        """The last call has ended."""

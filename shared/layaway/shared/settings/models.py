@@ -1,0 +1,88 @@
+"""Settings of one model: the table `[models.NAME]`."""
+
+from pathlib import PurePath
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from layaway.shared.settings.base import Group, Names, UserPath
+
+DEFAULT_CONTEXT = 8192
+DEFAULT_SLOTS = 4
+
+ContextSize = Annotated[int, Field(ge=16, le=1 << 24)]
+Slots = Annotated[int, Field(ge=1, le=120)]
+"""llama.cpp has 256 sequence ids, and as many hold finished sequences as running ones."""
+
+Fraction = Annotated[float, Field(ge=0, le=1)]
+KvType = Literal["f32", "f16", "bf16", "q8_0", "q4_0"]
+
+
+class SamplingDefaults(Group):
+    """What a request's unset `Params` fields mean for this model."""
+
+    max_tokens: int | None = Field(default=None, ge=-1, lt=1 << 31)
+    temperature: float | None = Field(default=None, ge=0)
+    top_k: int | None = Field(default=None, ge=-1, lt=1 << 31)
+    top_p: Fraction | None = None
+    min_p: Fraction | None = None
+    repeat_penalty: PositiveFloat | None = None
+    repeat_last_n: int | None = Field(default=None, ge=-1, lt=1 << 31)
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    mirostat: Literal[0, 2] | None = None
+    mirostat_tau: PositiveFloat | None = None
+    mirostat_eta: PositiveFloat | None = None
+    entropy_control: bool | None = None
+    speculation: bool | None = None
+    stop: list[str] | None = None
+
+
+class ModelSettings(Group):
+    source: str = Field(min_length=1)
+    quant: str = "q8_0"
+    """What safetensors are converted to."""
+    backend: str = "llama"
+    """`llama`, `ck`, or the operator's own factory as `module:function`."""
+    library: UserPath | None = None
+    tokenizer: str | None = None
+    options: dict[str, Any] = {}
+    """Passed on to the operator's own backend."""
+
+    devices: Names = []
+    """The devices that may run it; all when empty. `cpu` covers `cpu@0`."""
+    ctx: ContextSize | None = None
+    slots: Slots | None = None
+    kv_tokens: ContextSize | None = None
+    """The KV pool. Context times slots when unset."""
+    gpu_layers: NonNegativeInt | None = None
+    """As many as fit when unset."""
+    threads: PositiveInt | None = None
+    batch: int = Field(default=512, ge=32, le=8192)
+    """The most tokens in a step."""
+    prefill_chunk: PositiveInt = 128
+    """The most prompt tokens in a step that running replies share."""
+    kv_type_k: KvType = "f16"
+    kv_type_v: KvType = "f16"
+    flash_attention: bool = True
+    mlock: bool = False
+    keep_warm: bool = False
+    """Idleness never takes it below WARM."""
+
+    draft: str | None = None
+    """The source of a small model with the same vocabulary, for speculation."""
+    chat_template: str | None = None
+    """Jinja text that replaces the model's own."""
+    sampling: SamplingDefaults = SamplingDefaults()
+
+    def runs_on(self, device: str) -> bool:
+        return not self.devices or not {device, device.partition("@")[0]}.isdisjoint(self.devices)
+
+
+def split_model(argument: str) -> tuple[str, str]:
+    """The name and source in `[NAME=]MODEL`. Unnamed, it takes its file's or repository's name."""
+    name, equals, source = argument.partition("=")
+    if equals and "/" not in name:
+        return name, source
+    name = PurePath(argument).name or "model"
+    return (name[:-5] if name.lower().endswith(".gguf") else name), argument

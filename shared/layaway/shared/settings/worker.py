@@ -1,0 +1,59 @@
+"""Settings of a worker. `layaway serve` passes them on to each of its own."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import ByteSize, Field, PositiveInt, model_validator
+
+from layaway.shared.settings.base import Group, Names, Seconds, UserPath
+from layaway.shared.settings.models import ContextSize, ModelSettings, Slots
+
+Bytes = Annotated[ByteSize, Field(ge=0)]
+"""A number of bytes, or text such as `512MiB`."""
+
+
+class WorkerSettings(Group):
+    models: dict[str, ModelSettings] = {}
+    devices: Names = Field(default=[], alias="device")
+    name: str | None = None
+    """The worker's name. Its host and device when unset."""
+    ctx: ContextSize | None = None
+    slots: Slots | None = None
+    threads: PositiveInt | None = None
+    """Compute threads, at most the core budget."""
+    share_cores: bool = False
+    """Idle compute threads sleep and don't spin. It costs a quarter of the speed when alone."""
+    preload: bool = False
+    """Activates the models before turning ready."""
+    max_waiting: PositiveInt = 512
+    """Unfinished requests on one worker, beyond which new ones are refused."""
+    stream_interval: Seconds = 0.025
+    """Tokens that come closer together than this share a message."""
+
+    idle_deactivate: Seconds = 300
+    idle_unload: Seconds = 1800
+    """Both count from the end of the last request; 0 is never."""
+    memory_budget: Bytes | None = None
+    """What ACTIVE models may take of the device. 90% of what is free at start when unset."""
+
+    state_dir: UserPath | None = None
+    state_memory: Bytes = ByteSize(1 << 30)
+    state_disk: Bytes = ByteSize(4 << 30)
+
+    before_load: Names = []
+    before_unload: Names = []
+    """Hooks, each as `module:function`."""
+
+    def model(self, name: str) -> ModelSettings:
+        """A model's settings, with the worker's filled in where it has none of its own."""
+        model = self.models[name]
+        inherited: dict[str, Any] = {
+            key: getattr(self, key) for key in ("ctx", "slots") if getattr(model, key) is None
+        }
+        return model.model_copy(update=inherited)
+
+    @model_validator(mode="after")
+    def _check_worker(self) -> Self:
+        for name in self.models:
+            if name in ("", "auto") or not name.isprintable():
+                raise ValueError(f"a model can't be named {name!r}")
+        return self

@@ -1,0 +1,176 @@
+"""What a backend implements: tokens in, logits out. All else is written once, above it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Rows: TypeAlias = NDArray[np.float32]
+"""One row a token: logits, or hidden states."""
+
+
+class Capability(Enum):
+    """The names are those of `layaway.v1.Capability`, which says what each means."""
+
+    KV_CACHE = auto()
+    HIDDEN_STATE = auto()
+    STREAMING = auto()
+    RAW_COMPLETION = auto()
+    GRAMMAR = auto()
+    MULTI_SEQUENCE = auto()
+    TOKENIZER = auto()
+    LOGPROBS = auto()
+    SPECULATION = auto()
+    PROMPT_CACHING = auto()
+    EMBEDDINGS = auto()
+
+
+class Pooling(Enum):
+    MEAN = auto()
+    FIRST = auto()
+    LAST = auto()
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What can be known of a model without loading its weights."""
+
+    format: str
+    architecture: str
+    parameters: int
+    quantization: str
+    context: int
+    """The longest sequence in tokens, with the settings applied."""
+    slots: int
+    weight_bytes: int
+    kv_token_bytes: int
+    fingerprint: str
+    """Of the file that is run."""
+    source_fingerprint: str
+    """The same for every conversion and quantization of one model."""
+    capabilities: frozenset[Capability] = frozenset()
+    pooling: Pooling = Pooling.MEAN
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """The limits of a context. The engine stays inside them, so a backend needn't check."""
+
+    cells: int
+    """Tokens that the KV cache holds. A prefix shared through `copy` counts once."""
+    sequences: int
+    """Sequence ids run from 0 to one below this."""
+    batch: int
+    """The most tokens in a step."""
+    outputs: int
+    """The most rows that a step returns."""
+    state_format: str
+    """Two contexts can read each other's saved payloads only if this is equal."""
+    device_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """Tokens to append to one sequence."""
+
+    sequence: int
+    start: int
+    """The position of the first token, which is the sequence's length so far."""
+    tokens: Sequence[int]
+    outputs: int
+    """Rows are wanted for this many of the last tokens."""
+
+
+class Vocabulary(Protocol):
+    """A tokenizer. Any thread may use it, even after its model has been unloaded."""
+
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def bos(self) -> int | None: ...
+
+    @property
+    def eos(self) -> int | None:
+        """The token that a chat template calls `eos_token`."""
+
+    @property
+    def end_tokens(self) -> frozenset[int]:
+        """Every token that ends a reply."""
+
+    @property
+    def adds_bos(self) -> bool: ...
+
+    @property
+    def control_tokens(self) -> frozenset[int]:
+        """The tokens that only `parse_special` produces."""
+
+    @property
+    def chat_template(self) -> str | None: ...
+
+    def tokenize(
+        self, text: str, *, parse_special: bool = False, add_special: bool = False
+    ) -> list[int]:
+        """`add_special` adds the tokens that the model opens and closes a text with."""
+
+    def piece(self, token: int) -> bytes:
+        """A token's bytes, a control token's spelling included. InvalidArgument if out of range."""
+
+    def detokenize(self, tokens: Sequence[int]) -> str:
+        """The inverse of `tokenize`, which may differ from the joined pieces in its spaces."""
+
+
+class Context(Protocol):
+    """An ACTIVE model's sequences. Only the device's thread calls it.
+
+    An exception fails the running requests and unloads the model.
+    """
+
+    @property
+    def geometry(self) -> Geometry: ...
+
+    def decode(self, chunks: Sequence[Chunk]) -> Rows:
+        """The logits wanted, in order. They may be overwritten by the next call."""
+
+    def embed(self, chunk: Chunk) -> Rows:
+        """Like `decode`, but hidden states. Called only with the capability EMBEDDINGS."""
+
+    def trim(self, sequence: int, length: int) -> bool:
+        """Keeps the first `length` tokens. False if it can't go on from there; 0 always works."""
+
+    def copy(self, source: int, target: int, length: int) -> bool:
+        """Gives an empty sequence another's first tokens. False leaves it empty."""
+
+    def save(self, sequence: int) -> bytes | memoryview:
+        """Called only with the capability KV_CACHE."""
+
+    def restore(self, sequence: int, payload: bytes | memoryview, length: int) -> bool:
+        """Fills an empty sequence with `length` tokens. False leaves it empty."""
+
+    def verify(self) -> None:
+        """Called as each reply ends. Raises if the model's memory is damaged."""
+
+    def close(self) -> None:
+        """Gives back the device's memory."""
+
+
+class Backend(Protocol):
+    """One model on one device. Calls never overlap, and fail with a `LayawayError`."""
+
+    def inspect(self) -> Facts:
+        """Fetches and checks the files, and holds nothing. It comes before any other call."""
+
+    def load(self) -> Vocabulary:
+        """To WARM. When the model is already WARM or ACTIVE, only returns its vocabulary."""
+
+    def activate(self, memory: int) -> Context:
+        """COLD or WARM to ACTIVE, in at most `memory` bytes of the device.
+
+        It is followed by `load`, so that from COLD the weights can go straight to the device.
+        """
+
+    def unload(self) -> None:
+        """To COLD, after the context has been closed. Safe twice, and after a failure."""
