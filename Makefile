@@ -1,0 +1,52 @@
+PYTHON ?= python3
+BACKEND ?=
+BIN := .venv/bin
+SOURCES := shared scorer_service router_service worker_service client tests benchmarks scripts
+PROTOC = PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -I protos \
+	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) \
+	protos/layaway/v1/*.proto
+
+.PHONY: help install demo test lint protos bench classifier soak \
+	test-reference test-clients test-deploy test-vulkan test-install
+
+help: ## List the targets
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
+
+install: ## Install into .venv; BACKEND=cuda|vulkan|metal|cpu builds llama.cpp for that device
+	PYTHON="$(PYTHON)" BACKEND="$(BACKEND)" scripts/install.sh
+
+.venv/installed: pyproject.toml
+	$(MAKE) install
+
+demo: .venv/installed ## Start two workers and show where a few prompts go
+	$(BIN)/python scripts/demo.py
+
+test: .venv/installed ## Run the tests
+	$(BIN)/pytest
+
+protos: .venv/installed ## Regenerate the code from the .proto files
+	$(call PROTOC,protos)
+
+.venv-reference/installed: tests/reference/requirements.txt
+	$(PYTHON) -m venv .venv-reference
+	.venv-reference/bin/pip install --quiet -r $<
+	touch $@
+
+test-reference: .venv/installed .venv-reference/installed ## Compare with torch's Laya and transformers
+	$(BIN)/pytest --timeout 3600 tests/reference
+
+test-clients: .venv/installed ## Build and run the Node, Go and C++ examples, and the console
+	$(BIN)/pytest --timeout 900 tests/examples
+
+test-deploy: .venv/installed ## Check the chart, the alerts and the dashboard with real tools
+	$(BIN)/pytest --timeout 900 tests/deploy
+
+test-install: .venv/installed ## Install from a wheel and from git, outside the checkout
+	$(BIN)/pytest --timeout 1800 tests/install
+
+classifier: .venv/installed ## Rebuild the scorer's built-in classifier
+	$(BIN)/python scorer_service/build_classifier.py
+
+bench: .venv/installed .venv-reference/installed ## Run the benchmarks; ONLY="a b" picks some
+	$(BIN)/pip install --quiet -e ".[bench]"
+	$(BIN)/python -m benchmarks $(ONLY)
