@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16layaway/v1/route.proto\x12\nlayaway.v1\"V\n\x05Route\x12\x0e\n\x06worker\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t\x12\x0e\n\x06policy\x18\x04 \x01(\t\x12\x0e\n\x06reason\x18\x05 \x01(\tB1\n\nlayaway.v1P\x01Z\x14layaway/v1;layawayv1\xaa\x02\nLayaway.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16layaway/v1/route.proto\x12\nlayaway.v1\"\x99\x02\n\x05Route\x12\x0e\n\x06worker\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t\x12\x0e\n\x06policy\x18\x04 \x01(\t\x12\x0e\n\x06reason\x18\x05 \x01(\t\x12\x15\n\rrequest_class\x18\x06 \x01(\t\x12\x12\n\nconfidence\x18\x07 \x01(\x01\x12\x14\n\x0c\x63lass_source\x18\x08 \x01(\t\x12\x17\n\x0f\x65xpected_tokens\x18\t \x01(\r\x12)\n\ncandidates\x18\n \x03(\x0b\x32\x15.layaway.v1.Candidate\x12\x11\n\tfailovers\x18\x0b \x01(\r\x12\x12\n\nmoved_from\x18\x0c \x01(\t\x12\x15\n\rqueue_seconds\x18\r \x01(\x02\"\x86\x02\n\tCandidate\x12\x0e\n\x06worker\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x10\n\x08\x65xcluded\x18\x03 \x01(\t\x12\x11\n\tin_flight\x18\x04 \x01(\r\x12\x10\n\x08measured\x18\x05 \x01(\x08\x12\x15\n\rcached_tokens\x18\x06 \x01(\r\x12\x16\n\x0e\x66inish_seconds\x18\x07 \x01(\x02\x12\x15\n\rstart_seconds\x18\x08 \x01(\x02\x12\x14\n\x0cwait_seconds\x18\t \x01(\x02\x12\x17\n\x0fprefill_seconds\x18\n \x01(\x02\x12\x16\n\x0e\x64\x65\x63ode_seconds\x18\x0b \x01(\x02\x12\x15\n\rdelay_seconds\x18\x0c \x01(\x02\x42\x31\n\nlayaway.v1P\x01Z\x14layaway/v1;layawayv1\xaa\x02\nLayaway.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,6 +32,8 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'layaway.v1.route_pb2', _glo
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\nlayaway.v1P\001Z\024layaway/v1;layawayv1\252\002\nLayaway.V1'
-  _globals['_ROUTE']._serialized_start=38
-  _globals['_ROUTE']._serialized_end=124
+  _globals['_ROUTE']._serialized_start=39
+  _globals['_ROUTE']._serialized_end=320
+  _globals['_CANDIDATE']._serialized_start=323
+  _globals['_CANDIDATE']._serialized_end=585
 # @@protoc_insertion_point(module_scope)

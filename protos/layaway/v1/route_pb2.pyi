@@ -3,8 +3,10 @@
 isort:skip_file
 """
 
+from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
+from google.protobuf.internal import containers as _containers
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -27,6 +29,14 @@ class Route(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     POLICY_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
+    REQUEST_CLASS_FIELD_NUMBER: _builtins.int
+    CONFIDENCE_FIELD_NUMBER: _builtins.int
+    CLASS_SOURCE_FIELD_NUMBER: _builtins.int
+    EXPECTED_TOKENS_FIELD_NUMBER: _builtins.int
+    CANDIDATES_FIELD_NUMBER: _builtins.int
+    FAILOVERS_FIELD_NUMBER: _builtins.int
+    MOVED_FROM_FIELD_NUMBER: _builtins.int
+    QUEUE_SECONDS_FIELD_NUMBER: _builtins.int
     worker: _builtins.str
     """The worker's name."""
     device: _builtins.str
@@ -37,6 +47,24 @@ class Route(_message.Message):
     """The policy that chose."""
     reason: _builtins.str
     """The reason, in a sentence for people."""
+    request_class: _builtins.str
+    """The request's class, such as "code" or "short". Empty when the scorer didn't give one."""
+    confidence: _builtins.float
+    """The probability of that class, 0 to 1."""
+    class_source: _builtins.str
+    """What gave the class: "size", "classifier" or "laya". Empty when there is none."""
+    expected_tokens: _builtins.int
+    """The reply's expected length, in tokens."""
+    failovers: _builtins.int
+    """How many workers have been lost or left under this request so far."""
+    moved_from: _builtins.str
+    """The worker that the conversation's state was moved from. Empty when it didn't move."""
+    queue_seconds: _builtins.float
+    """The time spent in the router before this decision, in seconds."""
+    @_builtins.property
+    def candidates(self) -> _containers.RepeatedCompositeFieldContainer[Global___Candidate]:
+        """The chosen worker, then the others from best to worst, then those ruled out; at most 16."""
+
     def __init__(
         self,
         *,
@@ -45,11 +73,85 @@ class Route(_message.Message):
         model: _builtins.str = ...,
         policy: _builtins.str = ...,
         reason: _builtins.str = ...,
+        request_class: _builtins.str = ...,
+        confidence: _builtins.float = ...,
+        class_source: _builtins.str = ...,
+        expected_tokens: _builtins.int = ...,
+        candidates: _abc.Iterable[Global___Candidate] | None = ...,
+        failovers: _builtins.int = ...,
+        moved_from: _builtins.str = ...,
+        queue_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "model", b"model", "policy", b"policy", "reason", b"reason", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["candidates", b"candidates", "class_source", b"class_source", "confidence", b"confidence", "device", b"device", "expected_tokens", b"expected_tokens", "failovers", b"failovers", "model", b"model", "moved_from", b"moved_from", "policy", b"policy", "queue_seconds", b"queue_seconds", "reason", b"reason", "request_class", b"request_class", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Route: _TypeAlias = Route  # noqa: Y015
+
+@_typing.final
+class Candidate(_message.Message):
+    """What the router predicted for a request on one worker."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORKER_FIELD_NUMBER: _builtins.int
+    DEVICE_FIELD_NUMBER: _builtins.int
+    EXCLUDED_FIELD_NUMBER: _builtins.int
+    IN_FLIGHT_FIELD_NUMBER: _builtins.int
+    MEASURED_FIELD_NUMBER: _builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    FINISH_SECONDS_FIELD_NUMBER: _builtins.int
+    START_SECONDS_FIELD_NUMBER: _builtins.int
+    WAIT_SECONDS_FIELD_NUMBER: _builtins.int
+    PREFILL_SECONDS_FIELD_NUMBER: _builtins.int
+    DECODE_SECONDS_FIELD_NUMBER: _builtins.int
+    DELAY_SECONDS_FIELD_NUMBER: _builtins.int
+    worker: _builtins.str
+    """The worker's name."""
+    device: _builtins.str
+    """The worker's device."""
+    excluded: _builtins.str
+    """Why it can't take the request. Empty when it can; otherwise nothing is predicted."""
+    in_flight: _builtins.int
+    """Its unfinished requests, from every router."""
+    measured: _builtins.bool
+    """False while the model has never run on it, so that its speed is a guess."""
+    cached_tokens: _builtins.int
+    """How much of the prompt it holds or would be sent, in tokens."""
+    finish_seconds: _builtins.float
+    """From now to the last token, in seconds: the sum of the next four."""
+    start_seconds: _builtins.float
+    """Starting the worker and loading the model, in seconds."""
+    wait_seconds: _builtins.float
+    """Waiting for a slot, in seconds."""
+    prefill_seconds: _builtins.float
+    """Computing the prompt, or moving its state here, in seconds."""
+    decode_seconds: _builtins.float
+    """Writing the reply, in seconds."""
+    delay_seconds: _builtins.float
+    """What it would add to the replies already there, summed, in seconds."""
+    def __init__(
+        self,
+        *,
+        worker: _builtins.str = ...,
+        device: _builtins.str = ...,
+        excluded: _builtins.str = ...,
+        in_flight: _builtins.int = ...,
+        measured: _builtins.bool = ...,
+        cached_tokens: _builtins.int = ...,
+        finish_seconds: _builtins.float = ...,
+        start_seconds: _builtins.float = ...,
+        wait_seconds: _builtins.float = ...,
+        prefill_seconds: _builtins.float = ...,
+        decode_seconds: _builtins.float = ...,
+        delay_seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "decode_seconds", b"decode_seconds", "delay_seconds", b"delay_seconds", "device", b"device", "excluded", b"excluded", "finish_seconds", b"finish_seconds", "in_flight", b"in_flight", "measured", b"measured", "prefill_seconds", b"prefill_seconds", "start_seconds", b"start_seconds", "wait_seconds", b"wait_seconds", "worker", b"worker"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Candidate: _TypeAlias = Candidate  # noqa: Y015
