@@ -1,0 +1,18 @@
+"""The services are optional, and slow to import, so each command imports only its own."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from layaway.shared.errors import FailedPrecondition
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Turns a missing package into the advice to install `extra`."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise FailedPrecondition(
+            f"this command needs the extra '{extra}' (no module named {error.name}); "
+            f"in Layaway's folder, run: pip install '.[{extra}]'"
+        ) from None

@@ -1,0 +1,117 @@
+"""The commands that run a server."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from layaway.cli.extras import needs_extra
+from layaway.cli.flags import (
+    LAYA,
+    MODELS,
+    NAME,
+    ROUTING,
+    SECURITY,
+    SERVER,
+    STATE,
+    WEB,
+    Models,
+    read_settings,
+    with_settings,
+)
+from layaway.cli.terminal import complain, note
+from layaway.shared.errors import ConfigurationError, LayawayError
+from layaway.shared.logs import configure_logs
+from layaway.shared.settings import Settings
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+@with_settings(MODELS, ROUTING, LAYA, STATE, SERVER, SECURITY, WEB)
+def serve(models: Models = None, **flags: Any) -> None:
+    """Serve models on all of this machine's devices, behind one address.
+
+    Each device's worker, and the scorer, start when first needed.
+    """
+    settings = read_settings(flags, models)
+    if not settings.models and not settings.workers:
+        note(f"No model was named, so serving {DEFAULT_MODEL}. See layaway serve --help.")
+        settings = read_settings(flags, [DEFAULT_MODEL])
+    if settings.devices and not settings.models:
+        raise ConfigurationError("--device needs a MODEL to run; --worker alone brings none here")
+    configure_logs("router", settings)
+    with needs_extra("all"):
+        from layaway.router import server
+
+    local = []
+    if settings.models:
+        local = [server.LocalDevice(**device) for device in _find_devices(settings.devices)]
+        _fetch_models(settings)
+    server.serve(settings, local)
+
+
+@with_settings(MODELS, STATE, NAME, SERVER, SECURITY)
+def worker(models: Models = None, **flags: Any) -> None:
+    """Run models on one device, for a router to use."""
+    settings = read_settings(flags, models)
+    if not settings.models:
+        raise ConfigurationError(f"name a model to run, as in: layaway worker {DEFAULT_MODEL}")
+    configure_logs("worker", settings)
+    with needs_extra("worker"):
+        from layaway.worker import server
+    server.serve(settings)
+
+
+@with_settings(ROUTING, SERVER, SECURITY, WEB)
+def router(**flags: Any) -> None:
+    """Route requests among workers that are already running."""
+    settings = read_settings(flags)
+    configure_logs("router", settings)
+    with needs_extra("router"):
+        from layaway.router import server
+    server.serve(settings, None)
+
+
+@with_settings(LAYA, SERVER, SECURITY)
+def scorer(context: typer.Context, **flags: Any) -> None:
+    """Tell routers what kind of request each is. With no subcommand, runs the service."""
+    if context.invoked_subcommand:
+        return
+    settings = read_settings(flags)
+    configure_logs("scorer", settings)
+    with needs_extra("scorer"):
+        from layaway.scorer import server
+    server.serve(settings)
+
+
+def _find_devices(specs: list[str]) -> list[dict[str, Any]]:
+    """Asks another process, so that the router never loads llama.cpp or holds a GPU."""
+    command = [sys.executable, "-P", "-m", "layaway.worker.devices", *specs]
+    answer = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    if answer.returncode == 0:
+        devices: list[dict[str, Any]] = json.loads(answer.stdout.splitlines()[-1])
+        return devices
+    cause = answer.stderr.strip().rpartition("\n")[2]
+    if cause.startswith("ModuleNotFoundError"):
+        with needs_extra("all"):
+            raise ModuleNotFoundError(name=cause.rpartition(" ")[2].strip("'"))
+    raise ConfigurationError(cause or f"listing the devices failed with code {answer.returncode}")
+
+
+def _fetch_models(settings: Settings) -> None:
+    """Downloads and converts here, where progress can be seen, and not in a first request."""
+    for name, model in settings.models.items():
+        if model.backend != "llama":
+            continue
+        for source in filter(None, (model.source, model.draft)):
+            if Path(source).expanduser().is_file():
+                continue
+            with needs_extra("all"):
+                from layaway.worker.models import fetch
+            try:
+                fetch(source, model.quant)
+            except LayawayError as error:
+                complain(f"model {name}: {error}", "warning")
