@@ -1,0 +1,60 @@
+"""llama.cpp with nothing of ours around it, to check files and other backends against."""
+
+import ctypes
+import os
+
+import llama_cpp
+import numpy as np
+
+
+class Bare:
+    def __init__(self, path, context=512, embeddings=False):
+        params = llama_cpp.llama_model_default_params()
+        params.n_gpu_layers = 0
+        self.model = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
+        assert self.model, f"llama.cpp can't load {path}"
+        self.vocab = llama_cpp.llama_model_get_vocab(self.model)
+        params = llama_cpp.llama_context_default_params()
+        params.n_ctx = params.n_batch = params.n_ubatch = context
+        params.n_threads = params.n_threads_batch = 1
+        params.embeddings = embeddings
+        # A float32 cache, so that only the weights' precision is compared.
+        params.type_k = params.type_v = llama_cpp.GGML_TYPE_F32
+        params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
+        self.context = llama_cpp.llama_init_from_model(self.model, params)
+        assert self.context
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        llama_cpp.llama_free(self.context)
+        llama_cpp.llama_model_free(self.model)
+
+    def tokenize(self, text):
+        data = text.encode()
+        ids = (llama_cpp.llama_token * (len(data) + 2))()
+        count = llama_cpp.llama_tokenize(self.vocab, data, len(data), ids, len(ids), True, True)
+        return ids[:count]
+
+    def ends_reply(self, token):
+        return llama_cpp.llama_vocab_is_eog(self.vocab, token)
+
+    def logits(self, tokens):
+        """One row for each token, from an empty cache."""
+        self._decode(tokens)
+        shape = (len(tokens), llama_cpp.llama_vocab_n_tokens(self.vocab))
+        return np.ctypeslib.as_array(llama_cpp.llama_get_logits(self.context), shape).copy()
+
+    def embedding(self, tokens):
+        self._decode(tokens)
+        pooled = llama_cpp.llama_get_embeddings_seq(self.context, 0)
+        return np.ctypeslib.as_array(pooled, (llama_cpp.llama_model_n_embd(self.model),)).copy()
+
+    def _decode(self, tokens):
+        if memory := llama_cpp.llama_get_memory(self.context):
+            llama_cpp.llama_memory_clear(memory, True)
+        ids = (llama_cpp.llama_token * len(tokens))(*tokens)
+        batch = llama_cpp.llama_batch_get_one(ids, len(tokens))
+        batch.logits = (ctypes.c_int8 * len(tokens))(*[1] * len(tokens))
+        assert llama_cpp.llama_decode(self.context, batch) == 0

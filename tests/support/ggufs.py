@@ -1,0 +1,235 @@
+"""Tiny seeded GGUFs that llama.cpp loads and runs, one for each kind of cache.
+
+Their text is noise, but their logits depend on the whole context, so a wrong cache shows. Control
+tokens always get the logit 0, so a greedy reply doesn't end by itself.
+
+A seed gives the same bytes on any machine. A saved-state fixture depends on `write_llama`'s.
+"""
+
+import hashlib
+import math
+from pathlib import Path
+
+import gguf
+import numpy as np
+from gguf.vocab import bytes_to_unicode
+
+CONTROL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+END_OF_TEXT, IM_START, IM_END = range(3)
+# Ġ is a space.
+MERGES = [
+    *("Ġ t", "h e", "Ġt he", "Ġ a", "i n", "e r", "o n", "r e", "a t", "e n", "Ġ s", "o r"),
+    *("Ġ w", "e s", "Ġ c", "i s", "i t", "a n", "Ġ o", "Ġo f", "n d", "Ġa nd", "in g", "Ġt o"),
+    *("Ġ in", "Ġ is", "o u", "a r", "a l", "l e", "Ġ b", "Ġ f", "Ġ p", "Ġ m", "Ġ d", "Ġ h"),
+    *("u s", "us er", "a s", "s t", "l l", "ll o", "e d", "i c", "i on", "Ġ l", "Ġ n", "o m"),
+    *("en t", "r o", "c t", "Ġ e", "Ġ g", "e t", "l y", "Ġ y", "Ġy ou", "v e", "Ġ Ġ", '" :', '{ "'),
+]
+# The token of byte b is len(CONTROL_TOKENS) + b.
+TOKENS = [
+    *CONTROL_TOKENS,
+    *(bytes_to_unicode()[byte] for byte in range(256)),
+    *(merge.replace(" ", "") for merge in MERGES),
+]
+VOCAB_SIZE = len(TOKENS)
+CHAT_TEMPLATE = (
+    "{% for message in messages %}"
+    "{{ '<|im_start|>' + message['role'] + '\\n' + message['content'] + '<|im_end|>\\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+
+# Heads of 64 suit flash attention on every device, and quantized KV types.
+WIDTH, HEADS, KV_HEADS, HEAD_WIDTH, INNER, LAYERS = 128, 2, 1, 64, 128, 2
+SSM_INNER, SSM_STATE, SSM_RANK, SSM_KERNEL = 2 * WIDTH, 16, 8, 4
+
+
+def noise(seed, name, shape):
+    """Uniform in [-1, 1), from a hash: numpy's generators may change between releases."""
+    data = hashlib.shake_256(f"{seed} {name}".encode()).digest(2 * math.prod(shape))
+    return (np.frombuffer(data, "<i2").astype(np.float32) / 32768).reshape(shape)
+
+
+def write_llama(path, seed=0, context=2048, *, metadata=None, tensors_per_part=0):
+    """`metadata` overrides keys, or with None drops them. A split model returns its first part."""
+    model = _Model("llama", seed, context)
+    for layer in range(LAYERS):
+        model.attention(layer)
+        model.feed_forward(layer)
+    model.head()
+    return model.write(path, metadata, tensors_per_part)
+
+
+def write_recurrent(path, seed=0, context=2048):
+    """Mamba: one state for each sequence, and no KV cache."""
+    model = _Model("mamba", seed, context)
+    model.settings({"attention.head_count": 0, "attention.head_count_kv": 0})
+    for layer in range(LAYERS):
+        model.state_space(layer)
+    model.head()
+    return model.write(path)
+
+
+def write_hybrid(path, seed=0, context=2048):
+    """Jamba: a Mamba layer, then an attention layer."""
+    model = _Model("jamba", seed, context)
+    model.settings({"attention.head_count_kv": [0, KV_HEADS]})
+    model.state_space(0)
+    for name, width in (("dt", SSM_RANK), ("b", SSM_STATE), ("c", SSM_STATE)):
+        model.norm(f"blk.0.ssm_{name}_norm", width)
+    model.attention(1)
+    for layer in range(LAYERS):
+        model.feed_forward(layer)
+    model.head()
+    return model.write(path)
+
+
+def write_sliding_window(path, seed=0, context=2048, window=16):
+    """Gemma 3: a layer that sees the last `window` tokens, then one that sees them all."""
+    model = _Model("gemma3", seed, context)
+    model.settings({"attention.sliding_window": window, "attention.sliding_window_pattern": 2})
+    # Gemma multiplies its embeddings by the square root of their width.
+    model.tensors["token_embd.weight"] /= 16
+    for layer in range(LAYERS):
+        model.attention(layer)
+        model.feed_forward(layer)
+        for name in ("attn_q_norm", "attn_k_norm"):
+            model.norm(f"blk.{layer}.{name}", HEAD_WIDTH)
+        for name in ("post_attention_norm", "post_ffw_norm"):
+            model.norm(f"blk.{layer}.{name}")
+    model.head()
+    return model.write(path)
+
+
+def write_encoder(path, seed=0, context=512, pooling=gguf.PoolingType.CLS):
+    """BERT: embeddings only, pooled its own way."""
+    model = _Model("bert", seed, context)
+    model.metadata["tokenizer.ggml.token_type_count"] = 2
+    del model.metadata["tokenizer.chat_template"]
+    model.settings(
+        {
+            "attention.causal": False,
+            "attention.layer_norm_epsilon": 1e-5,
+            "pooling_type": int(pooling),
+        }
+    )
+    model.random("token_types.weight", (2, WIDTH))
+    model.random("position_embd.weight", (context, WIDTH))
+    norms = ["token_embd_norm"]
+    for layer in range(LAYERS):
+        model.attention(layer, normed=False)
+        model.random(f"blk.{layer}.attn_output.bias", (WIDTH,), 1 / 8)
+        model.matrix(f"blk.{layer}.ffn_up", INNER, WIDTH)
+        model.matrix(f"blk.{layer}.ffn_down", WIDTH, INNER)
+        norms += [f"blk.{layer}.attn_output_norm", f"blk.{layer}.layer_output_norm"]
+    for name in norms:
+        model.norm(name)
+        model.random(f"{name}.bias", (WIDTH,), 1 / 8)
+    return model.write(path)
+
+
+class _Model:
+    def __init__(self, architecture, seed, context):
+        self.architecture = architecture
+        self.seed = seed
+        self.tensors = {}
+        types = [gguf.TokenType.CONTROL] * len(CONTROL_TOKENS)
+        types += [gguf.TokenType.NORMAL] * (VOCAB_SIZE - len(types))
+        self.metadata = {
+            "tokenizer.ggml.model": "gpt2",
+            "tokenizer.ggml.pre": "gpt-2",
+            "tokenizer.ggml.tokens": TOKENS,
+            "tokenizer.ggml.token_type": [int(kind) for kind in types],
+            "tokenizer.ggml.merges": MERGES,
+            "tokenizer.ggml.bos_token_id": END_OF_TEXT,
+            "tokenizer.ggml.eos_token_id": IM_END,
+            "tokenizer.ggml.add_bos_token": False,
+            "tokenizer.chat_template": CHAT_TEMPLATE,
+        }
+        self.settings(
+            {
+                "context_length": context,
+                "block_count": LAYERS,
+                "embedding_length": WIDTH,
+                "feed_forward_length": INNER,
+                "attention.head_count": HEADS,
+                "attention.head_count_kv": KV_HEADS,
+                "attention.layer_norm_rms_epsilon": 1e-5,
+            }
+        )
+        self.random("token_embd.weight", (VOCAB_SIZE, WIDTH))
+
+    def settings(self, values):
+        self.metadata |= {f"{self.architecture}.{key}": value for key, value in values.items()}
+
+    def random(self, name, shape, scale=1.0, mean=0.0):
+        self.tensors[name] = noise(self.seed, name, shape) * np.float32(scale) + np.float32(mean)
+
+    def matrix(self, name, rows, columns, gain=1.0):
+        """With a gain of 1, the outputs are as large as the inputs."""
+        self.random(f"{name}.weight", (rows, columns), gain * math.sqrt(3 / columns))
+
+    def norm(self, name, width=WIDTH):
+        self.random(f"{name}.weight", (width,), scale=1 / 4, mean=1)
+
+    def attention(self, layer, normed=True):
+        if normed:
+            self.norm(f"blk.{layer}.attn_norm")
+        self.matrix(f"blk.{layer}.attn_q", WIDTH, WIDTH, gain=2)
+        self.matrix(f"blk.{layer}.attn_k", KV_HEADS * HEAD_WIDTH, WIDTH)
+        self.matrix(f"blk.{layer}.attn_v", KV_HEADS * HEAD_WIDTH, WIDTH)
+        # What is read from the context outweighs the current token.
+        self.matrix(f"blk.{layer}.attn_output", WIDTH, WIDTH, gain=4)
+
+    def feed_forward(self, layer):
+        self.norm(f"blk.{layer}.ffn_norm")
+        self.matrix(f"blk.{layer}.ffn_gate", INNER, WIDTH)
+        self.matrix(f"blk.{layer}.ffn_up", INNER, WIDTH)
+        self.matrix(f"blk.{layer}.ffn_down", WIDTH, INNER)
+
+    def state_space(self, layer):
+        self.settings(
+            {
+                "ssm.conv_kernel": SSM_KERNEL,
+                "ssm.inner_size": SSM_INNER,
+                "ssm.state_size": SSM_STATE,
+                "ssm.time_step_rank": SSM_RANK,
+            }
+        )
+        block = f"blk.{layer}"
+        self.norm(f"{block}.attn_norm")
+        self.matrix(f"{block}.ssm_in", 2 * SSM_INNER, WIDTH)
+        self.matrix(f"{block}.ssm_conv1d", SSM_INNER, SSM_KERNEL)
+        self.random(f"{block}.ssm_conv1d.bias", (SSM_INNER,), 1 / 8)
+        self.matrix(f"{block}.ssm_x", SSM_RANK + 2 * SSM_STATE, SSM_INNER)
+        self.matrix(f"{block}.ssm_dt", SSM_INNER, SSM_RANK)
+        self.random(f"{block}.ssm_dt.bias", (SSM_INNER,), mean=-2)
+        # The state decays over hundreds of tokens.
+        self.random(f"{block}.ssm_a", (SSM_INNER, SSM_STATE), scale=1 / 64, mean=-1 / 64)
+        self.random(f"{block}.ssm_d", (SSM_INNER,))
+        self.matrix(f"{block}.ssm_out", WIDTH, SSM_INNER)
+
+    def head(self):
+        self.norm("output_norm")
+        self.matrix("output", VOCAB_SIZE, WIDTH, gain=3)
+        self.tensors["output.weight"][: len(CONTROL_TOKENS)] = 0
+
+    def write(self, path, metadata=None, tensors_per_part=0):
+        writer = gguf.GGUFWriter(Path(path), self.architecture, split_max_tensors=tensors_per_part)
+        adders = {
+            bool: writer.add_bool,
+            int: writer.add_uint32,
+            float: writer.add_float32,
+            str: writer.add_string,
+            list: writer.add_array,
+        }
+        for key, value in (self.metadata | (metadata or {})).items():
+            if value is not None:
+                adders[type(value)](key, value)
+        for name, values in self.tensors.items():
+            writer.add_tensor(name, values)
+        first_part = writer.format_shard_names(Path(path))[0]
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        return first_part

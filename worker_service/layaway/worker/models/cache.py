@@ -1,0 +1,111 @@
+"""Converted models, and records of what was learnt about each source.
+
+A record lists the files that it was made from, and holds only while none of them has changed.
+It is written last, so work that was cut short is never trusted.
+"""
+
+import hashlib
+import json
+import logging
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from layaway.shared.folders import cache_dir
+from layaway.worker.models.model_file import ModelFile
+from layaway.worker.models.sources import Folder, GgufFile, HubModel, Source
+
+log = logging.getLogger(__name__)
+
+# Raise this when conversions or records change, so that both are made again.
+_VERSION = 1
+
+
+class Stamp(NamedTuple):
+    path: str
+    size: int
+    modified_ns: int
+
+
+def stamps(paths: Iterable[Path]) -> list[Stamp]:
+    return [Stamp(str(path), (stat := path.stat()).st_size, stat.st_mtime_ns) for path in paths]
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a path to write, which then takes the place of `path` in one step.
+
+    Its name is fixed, so that what a killed writer left is overwritten. Hold the entry's lock.
+    """
+    partial = path.with_name(f"{path.name}.partial")
+    try:
+        yield partial
+        with partial.open("rb+") as written:
+            os.fsync(written.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """The place in the cache of one source at one quantization."""
+
+    folder: Path
+    name: str
+
+    @classmethod
+    def of(cls, source: Source, quant: str) -> Self:
+        match source:
+            case GgufFile(path):
+                label, identity = path.stem, str(path)
+            case Folder(path):
+                label, identity = f"{path.name}-{quant}", f"{path} {quant}"
+            case HubModel(repository, tag):
+                variant = (tag or quant).lower()
+                label = f"{repository.partition('/')[2]}-{variant}"
+                identity = f"{repository}:{variant} {tag is None}"
+        digest = hashlib.sha256(os.fsencode(identity)).hexdigest()[:12]
+        return cls(cache_dir() / "models", f"{label.replace('/', '-')[:60]}-{digest}")
+
+    @property
+    def gguf(self) -> Path:
+        """Where a conversion goes."""
+        return self.folder / f"{self.name}.gguf"
+
+    @property
+    def _record(self) -> Path:
+        return self.folder / "records" / f"{self.name}.json"
+
+    def read(self) -> ModelFile | None:
+        try:
+            record = json.loads(self._record.read_bytes())
+            recorded = [Stamp(*stamp) for stamp in record["files"]]
+            current = stamps(Path(stamp.path) for stamp in recorded)
+            if record["version"] != _VERSION or current != recorded:
+                return None
+            return ModelFile(**record["model"] | {"path": Path(record["model"]["path"])})
+        except (OSError, ValueError, KeyError, TypeError):
+            return None
+
+    def write(self, model: ModelFile, files: list[Stamp]) -> None:
+        record = {"version": _VERSION, "files": files, "model": asdict(model)}
+        try:
+            with replacing(self._record) as partial:
+                partial.write_text(json.dumps(record, indent=1, default=str))
+        except OSError as error:
+            log.warning("%s will be checked again at every start: %s", model.path, error)
+
+    @contextmanager
+    def lock(self) -> Iterator[None]:
+        from filelock import FileLock  # It imports asyncio, which a cached model doesn't need.
+
+        with ExitStack() as held:
+            # A cache that can't be written has no writers to keep apart, and a GGUF still runs.
+            with suppress(OSError):
+                self._record.parent.mkdir(parents=True, exist_ok=True)
+                held.enter_context(FileLock(self._record.with_name(f"{self.name}.lock")))
+            yield

@@ -1,0 +1,1 @@
+"""Llama-architecture safetensors to GGUF: exactly, or not at all."""

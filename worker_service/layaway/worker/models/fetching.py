@@ -1,0 +1,28 @@
+"""The entry point: answer from the cache, or do the work once."""
+
+from layaway.shared.errors import FailedPrecondition
+from layaway.worker.models.cache import Entry
+from layaway.worker.models.model_file import ModelFile
+from layaway.worker.models.sources import parse_source
+
+
+def fetch(source: str, quant: str = "q8_0") -> ModelFile:
+    """Download, convert and check `source`, as far as an earlier call hasn't.
+
+    `quant` is what safetensors are converted to, and which GGUF of a hub repository is taken
+    when the source names none. A GGUF always runs as it is. Any number of threads and processes
+    may call this at once: one works while the others wait.
+    """
+    parsed, quant = parse_source(source), quant.lower()
+    entry = Entry.of(parsed, quant)
+    if model := entry.read():
+        return model
+
+    # A cached model needs neither numpy nor the hub's client, and every worker start asks for one.
+    from layaway.worker.models.preparing import prepare
+
+    try:
+        with entry.lock():
+            return entry.read() or prepare(parsed, quant, entry)
+    except OSError as error:
+        raise FailedPrecondition(f"can't prepare the model {source}: {error}") from error

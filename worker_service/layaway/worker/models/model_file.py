@@ -1,0 +1,25 @@
+"""What is known about a model before any of it is loaded."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    path: Path
+    """The file to open: the first part, if the model is split."""
+    size_bytes: int
+    """Of all parts together."""
+    fingerprint: str
+    """Changes with any byte of the file. `fingerprints.py` has the definition."""
+    source_fingerprint: str
+    """Shared by every conversion and quantization of the same weights."""
+    architecture: str
+    parameters: int
+    quantization: str
+    """As llama.cpp names it: `Q8_0`, `Q4_K_M`, `F16`."""
+    context_length: int
+    """The context that the model was trained for, in tokens."""
+    layers: int
+    kv_values_per_token: int
+    """Key and value elements over all layers. 0 for a model with no KV cache."""
