@@ -1,0 +1,76 @@
+"""Compiles one model's grammars, and remembers the recent ones."""
+
+import json
+import threading
+from collections.abc import Mapping
+from functools import lru_cache
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+from layaway.shared.errors import InvalidArgument
+from layaway.worker.grammar.guide import GrammarGuide, explain
+from layaway.worker.text.pieces import Pieces
+
+CACHED_GRAMMARS = 64
+
+# llguidance's own bounds on size and on work a step, with no dump of the reply in its errors.
+_LIMITS = LLParserLimits(verbose_errors=False)
+
+
+class Grammars:
+    """Any thread may call it."""
+
+    def __init__(self, pieces: Pieces) -> None:
+        self._pieces = pieces
+        self._lock = threading.Lock()
+        self._tokenizer: LLTokenizer | None = None
+        self._cached = lru_cache(CACHED_GRAMMARS)(self._compile)
+
+    def start(self, field: str, grammars: Mapping[str, str], forcing: bool = True) -> GrammarGuide:
+        """A guide at the start of the first Lark grammar, which may cite the others as `@name`.
+
+        `field` is what errors blame. Without `forcing`, fixed text may be spelt with any tokens.
+        """
+        options = "" if forcing else '%llguidance {"no_forcing": true}\n'
+        parts = [{"name": name, "lark_grammar": options + text} for name, text in grammars.items()]
+        pristine = self._cached(json.dumps({"grammars": parts}))
+        with self._lock:  # A matcher can't be borrowed by two threads at once.
+            if pristine.is_error():
+                raise InvalidArgument(
+                    f"{field} is invalid or can't be satisfied: {explain(pristine)}"
+                )
+            matcher = pristine.deep_copy()
+        return GrammarGuide(matcher, self._pieces, field, forcing)
+
+    def _compile(self, grammar: str) -> LLMatcher:
+        with self._lock:
+            if self._tokenizer is None:
+                self._tokenizer = _build_tokenizer(self._pieces)
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
+        # Some grammars show only here that nothing satisfies them.
+        matcher.compute_bitmask()
+        return matcher
+
+
+class _Spelling:
+    """A vocabulary in the shape that llguidance's `TokenizerWrapper` takes."""
+
+    bos_token_id = None
+
+    def __init__(self, pieces: Pieces) -> None:
+        vocabulary = pieces.vocabulary
+        self._pieces = pieces
+        self.tokens = [vocabulary.piece(token) for token in range(vocabulary.size)]
+        # llguidance insists on an end token, which a vocabulary may lack.
+        self.eos_token_id = len(self.tokens)
+        self.tokens.append(b"<end>")
+        self.special_token_ids = [*pieces.silent, self.eos_token_id]
+
+    def __call__(self, text: bytes) -> list[int]:
+        return self._pieces.spell(text.decode())
+
+
+def _build_tokenizer(pieces: Pieces) -> LLTokenizer:
+    spelling = _Spelling(pieces)
+    end_tokens = sorted(pieces.vocabulary.end_tokens) or [spelling.eos_token_id]
+    return LLTokenizer(TokenizerWrapper(spelling), eos_token=end_tokens)

@@ -1,0 +1,89 @@
+"""One reply's place in its grammar."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from llguidance import LLMatcher
+
+from layaway.shared.errors import InvalidArgument
+from layaway.worker.sampling.primitives import Mask
+from layaway.worker.text.pieces import Pieces
+
+
+def explain(matcher: LLMatcher) -> str:
+    error = matcher.get_error()
+    if "NoExtension" in error:
+        return "no text matches it"
+    return " ".join(error.partition("<state>")[0].split())[:400]
+
+
+class GrammarGuide:
+    """A run of forced tokens is worked out when the last one is used up, and at no other time.
+
+    So the runs depend on the tokens alone, and a replay that ends inside one goes on alike.
+    """
+
+    def __init__(self, matcher: LLMatcher, pieces: Pieces, field: str, forcing: bool) -> None:
+        self.forced: Sequence[int] = ()
+        """The tokens that must come next."""
+        self.forced_count = 0
+        self._matcher = matcher
+        self._pieces = pieces
+        self._field = field
+        self._forcing = forcing
+        self._size = pieces.vocabulary.size
+        self._find_forced()
+
+    @property
+    def complete(self) -> bool:
+        """Nothing but an end token could follow."""
+        return self._matcher.is_stopped()
+
+    def guess(self) -> Sequence[int]:
+        """The usual tokens for the fixed text that is left after `forced`.
+
+        They aren't forced, because the model may prefer one that runs on into what follows: ` -`
+        in place of the space before a number, or ` ""` in place of ` "`.
+        """
+        covered = sum(len(self._pieces[token]) for token in self.forced)
+        rest = self._matcher.compute_ff_bytes()[covered:]
+        return self._pieces.spell(rest.decode(errors="ignore")) if rest else ()
+
+    def mask(self) -> Mask:
+        if self.forced:
+            mask = np.zeros(self._size, np.bool_)
+            mask[self.forced[0]] = True
+            return mask
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self._check()
+        return np.unpackbits(bits, count=self._size, bitorder="little").view(np.bool_)
+
+    def accepts(self, token: int) -> bool:
+        if token in self._pieces.vocabulary.end_tokens:
+            return self._matcher.is_accepting()
+        return self._is_forced(token) or self._matcher.validate_tokens([token]) == 1
+
+    def consume(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._check()
+        if self._is_forced(token):
+            self.forced_count += 1
+            self.forced = self.forced[1:]
+        else:
+            self.forced = ()
+        if not self.forced:
+            self._find_forced()
+
+    def _is_forced(self, token: int) -> bool:
+        return bool(self.forced) and self.forced[0] == token
+
+    def _find_forced(self) -> None:
+        if self._forcing and not self.complete:
+            self.forced = self._matcher.compute_ff_tokens()
+            self._check()
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            raise InvalidArgument(
+                f"{self._field} can't be followed further: {explain(self._matcher)}"
+            )

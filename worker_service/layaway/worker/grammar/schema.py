@@ -1,0 +1,76 @@
+"""JSON Schemas, as the grammar takes them."""
+
+from collections.abc import Iterator
+from copy import deepcopy
+from typing import Any
+
+from layaway.shared.errors import InvalidArgument
+from layaway.worker.text.json_text import parse_json, spell_json
+
+# Fixed spacing, and the one that models write unprompted: all punctuation is then forced.
+_LAYOUT = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
+
+_SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
+_SCHEMA_LISTS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+_MORE_KEYS = {"additionalProperties", "patternProperties", "minProperties"}
+
+
+def parse_schema(field: str, text: str) -> dict[str, Any]:
+    schema = parse_json(field, text)
+    if schema is True:
+        return {}
+    if not isinstance(schema, dict):
+        raise InvalidArgument(f"{field} must be a JSON Schema object, not {text[:40]!r}")
+    return schema
+
+
+def json_rule(schema: dict[str, Any]) -> str:
+    """The body of a Lark rule for JSON that is valid under the schema."""
+    return f"%json {spell_json(_closed(schema) | {'x-guidance': _LAYOUT})}"
+
+
+def _closed(schema: dict[str, Any]) -> dict[str, Any]:
+    """Gives an object that lists its properties no others, unless it asks for them.
+
+    What is valid under the result is valid under the original, and a model that can't invent
+    keys ends its objects sooner. Schemas that intersect others are left alone, because there
+    closing one side would forbid the keys of the other.
+    """
+    schema = deepcopy(schema)
+    nodes = list(_subschemas(schema))
+    if not any(map(_intersects, nodes)):
+        for node in filter(_lists_all_keys, nodes):
+            node["additionalProperties"] = False
+    return schema
+
+
+def _subschemas(node: Any) -> Iterator[dict[str, Any]]:
+    if not isinstance(node, dict):
+        return
+    yield node
+    children: list[Any] = []
+    for key, value in node.items():
+        if key in _SCHEMA_MAPS and isinstance(value, dict):
+            children += value.values()
+        elif key in _SCHEMA_LISTS:
+            children += value if isinstance(value, list) else [value]
+    for child in children:
+        yield from _subschemas(child)
+
+
+def _intersects(node: dict[str, Any]) -> bool:
+    keys = node.keys()
+    refers = len(keys & {"$ref", "anyOf", "const", "enum"})
+    shapes = bool(keys & {"properties", "required", "items", "prefixItems", *_MORE_KEYS})
+    return bool(keys & {"allOf", "oneOf"}) or refers + shapes > 1
+
+
+def _lists_all_keys(node: dict[str, Any]) -> bool:
+    properties, required = node.get("properties"), node.get("required", [])
+    return (
+        isinstance(properties, dict)
+        and isinstance(required, list)
+        and bool(properties)
+        and not node.keys() & _MORE_KEYS
+        and all(isinstance(key, str) and key in properties for key in required)
+    )

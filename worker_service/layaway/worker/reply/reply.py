@@ -1,0 +1,174 @@
+"""One reply in progress: logits in, tokens and output out."""
+
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from enum import Enum, auto
+from typing import NamedTuple
+
+from layaway.shared.errors import InvalidArgument
+from layaway.worker.grammar.guide import GrammarGuide
+from layaway.worker.reply.layout import GrammarSource
+from layaway.worker.reply.request import Request
+from layaway.worker.reply.transcript import Delta, Transcript
+from layaway.worker.sampling.entropy import Trace
+from layaway.worker.sampling.logprobs import Logprob
+from layaway.worker.sampling.primitives import Row
+from layaway.worker.sampling.sampler import Sampler
+from layaway.worker.text.conversation import ToolCall
+from layaway.worker.text.pieces import Pieces
+
+
+class FinishReason(Enum):
+    STOP = auto()
+    LENGTH = auto()
+    TOOL_CALLS = auto()
+
+
+class TokenLogprob(NamedTuple):
+    token: int
+    piece: bytes
+    logprob: float
+    top: tuple["TokenLogprob", ...]
+
+
+class Output(NamedTuple):
+    """A token, and all that it released."""
+
+    token: int
+    delta: Delta
+    logprob: TokenLogprob | None
+    trace: Trace | None
+
+
+class Reply:
+    """Its output is a function of the request and the tokens alone, so any worker can resume it.
+
+    Only one thread may use it. With `max_tokens` 0 it is finished from the start.
+    """
+
+    def __init__(
+        self,
+        request: Request,
+        prompt: list[int],
+        limit: int,
+        *,
+        pieces: Pieces,
+        sampler: Sampler,
+        guide: GrammarGuide | None,
+        transcript: Transcript,
+        grammar: GrammarSource,
+    ) -> None:
+        self.request = request
+        self.prompt = prompt
+        self.grammar = grammar
+        self.tokens: list[int] = []
+        self.remaining = limit
+        self.finish_reason = None if limit else FinishReason.LENGTH
+        self.needs_logits = sampler.needs_logits
+        self._pieces = pieces
+        self._end_tokens = pieces.vocabulary.end_tokens
+        self._sampler = sampler
+        self._guide = guide
+        self._transcript = transcript
+        self._deltas: list[Delta] = []
+        self._replay = memoryview(array("L", request.resume_ids))  # Slices of it copy nothing.
+
+    @property
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
+    @property
+    def stop(self) -> str:
+        return self._transcript.stop
+
+    @property
+    def forced_tokens(self) -> int:
+        return self._guide.forced_count if self._guide else 0
+
+    def whole(self) -> Delta:
+        """All the output so far, that of replayed tokens included."""
+        return join(self._deltas)
+
+    def known(self) -> Sequence[int]:
+        """The tokens that must come next: the rest of a replay, or else what the grammar forces."""
+        if self.finish_reason:
+            return ()
+        if self._replay:
+            return self._replay
+        return self._guide.forced[: self.remaining] if self._guide else ()
+
+    def guess(self) -> Sequence[int]:
+        """Tokens that very likely follow the known ones: a draft that costs nothing to make."""
+        if self._guide is None or self._replay or self.finish_reason:
+            return ()
+        return self._guide.guess()[: max(0, self.remaining - len(self._guide.forced))]
+
+    def advance(self, logits: Row | None) -> Output | None:
+        """Commits the next known token, or else one sampled from `logits`, which it overwrites.
+
+        A known token needs no logits unless `needs_logits`. A replayed one has no output.
+        """
+        if self.finish_reason:
+            raise ValueError("the reply has finished")
+        known = self._replay or (self._guide.forced if self._guide else ())
+        choice = self._sampler.choose(logits, known[0] if known else None)
+        self._sampler.commit(choice)
+        self.tokens.append(choice.token)
+        self.remaining -= 1
+        delta = self._write(choice.token)
+
+        if self._replay:
+            self._replay = self._replay[1:]
+            if self._replay and self.finish_reason:
+                raise InvalidArgument(
+                    f"resume_ids has {len(self.request.resume_ids)} tokens, "
+                    f"but the reply ends after {len(self.tokens)}"
+                )
+            return None
+        traced = choice.controller if self.request.sampling.entropy_trace else None
+        logprob = self._with_pieces(choice.logprob) if choice.logprob else None
+        return Output(choice.token, delta, logprob, traced.trace if traced else None)
+
+    def _write(self, token: int) -> Delta:
+        delta = self._transcript.feed(self._pieces[token])
+        ended = token in self._end_tokens or (self._guide is not None and self._guide.complete)
+        if not (ended or self._transcript.stop or self.remaining == 0):
+            self._deltas.append(delta)
+            return delta
+        delta = join([delta, self._transcript.finish()])
+        self._deltas.append(delta)
+        if self._transcript.stop:
+            self.finish_reason = FinishReason.STOP
+        elif not ended:
+            self.finish_reason = FinishReason.LENGTH
+        elif any(each.tool_calls for each in self._deltas):
+            self.finish_reason = FinishReason.TOOL_CALLS
+        else:
+            self.finish_reason = FinishReason.STOP
+        return delta
+
+    def _with_pieces(self, logprob: Logprob) -> TokenLogprob:
+        piece = self._pieces.vocabulary.piece(logprob.token)
+        top = tuple(map(self._with_pieces, logprob.top))
+        return TokenLogprob(logprob.token, piece, logprob.value, top)
+
+
+def join(deltas: Sequence[Delta]) -> Delta:
+    if len(deltas) == 1:
+        return deltas[0]
+    return Delta(
+        "".join(delta.text for delta in deltas),
+        "".join(delta.reasoning for delta in deltas),
+        _join_calls(part for delta in deltas for part in delta.tool_calls),
+    )
+
+
+def _join_calls(parts: Iterable[ToolCall]) -> tuple[ToolCall, ...]:
+    calls = defaultdict(list)
+    for part in parts:
+        calls[part.index].append(part)
+    return tuple(
+        ToolCall(call[0].id, call[0].name, "".join(part.arguments for part in call), index)
+        for index, call in calls.items()
+    )

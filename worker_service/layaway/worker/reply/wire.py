@@ -1,0 +1,181 @@
+"""Between protobuf and the types of a reply. Nothing beneath this module knows protobuf."""
+
+import secrets
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from layaway.shared import limits
+from layaway.shared.errors import InvalidArgument
+from layaway.shared.settings.models import SamplingDefaults
+from layaway.v1 import generation_pb2 as pb
+from layaway.worker.grammar.constraints import Choices, Constraint, Gbnf, JsonSchema, Regex
+from layaway.worker.grammar.schema import parse_schema
+from layaway.worker.reply.reply import Output, Reply, TokenLogprob, join
+from layaway.worker.reply.request import Request
+from layaway.worker.sampling.params import SamplingParams
+from layaway.worker.text.conversation import Message, Role, Tool, ToolCall
+from layaway.worker.tools.toolset import Toolset
+
+_ROLES = {role.value: role for role in Role} | {"developer": Role.SYSTEM}
+_NO_ARGUMENTS = '{"type": "object", "properties": {}, "additionalProperties": false}'
+
+
+def read_request(message: pb.GenerateRequest, defaults: SamplingDefaults) -> Request:
+    """Checks all that needs no model, and fixes the seed."""
+    limits.check_generate(message)
+    values = _read_params(message.params, defaults)
+    max_tokens = values.pop("max_tokens", -1)
+    if max_tokens < -1:
+        raise InvalidArgument(f"max_tokens is {max_tokens}; it must be -1 or more")
+    stop = tuple(values.pop("stop", ()))
+    if "" in stop:
+        raise InvalidArgument("stop has an empty string")
+    speculation = values.pop("speculation", True)
+    return Request(
+        messages=read_messages(message.messages),
+        prompt=message.prompt,
+        token_ids=tuple(message.token_ids),
+        sampling=SamplingParams(**values),
+        max_tokens=None if max_tokens == -1 else max_tokens,
+        stop=stop,
+        constraint=_read_constraint(message.constraint),
+        tools=_read_toolset(message),
+        resume_ids=tuple(message.resume_ids),
+        speculation=speculation,
+    )
+
+
+def read_messages(messages: Sequence[pb.Message]) -> tuple[Message, ...]:
+    limits.check_size("messages", len(messages), limits.MESSAGES, "entries")
+    return tuple(_read_message(f"messages[{at}]", each) for at, each in enumerate(messages))
+
+
+def read_tools(tools: Sequence[pb.Tool]) -> tuple[Tool, ...]:
+    limits.check_size("tools", len(tools), limits.TOOLS, "entries")
+    by_name: dict[str, Tool] = {}
+    for at, tool in enumerate(tools):
+        field = f"tools[{at}]"
+        limits.check_size(f"{field}.name", len(tool.name), limits.NAME_CHARACTERS, "characters")
+        if not tool.name or tool.name in by_name:
+            raise InvalidArgument(f"{field}.name is {tool.name!r}; each tool needs its own name")
+        schema = parse_schema(f"{field}.parameters", tool.parameters or _NO_ARGUMENTS)
+        if (kind := schema.get("type", "object")) != "object":
+            raise InvalidArgument(
+                f"{field}.parameters has the type {kind!r:.40}; it must be object"
+            )
+        by_name[tool.name] = Tool(tool.name, tool.description, schema)
+    return tuple(by_name.values())
+
+
+def write_token(outputs: Sequence[Output]) -> pb.Token:
+    delta = join([output.delta for output in outputs])
+    token = pb.Token(text=delta.text, ids=[output.token for output in outputs])
+    if delta.reasoning:
+        token.reasoning = delta.reasoning
+    if delta.tool_calls:
+        token.tool_calls.extend(_write_calls(delta.tool_calls))
+    for output in outputs:
+        if output.logprob:
+            token.logprobs.append(_write_logprob(output.logprob))
+        if output.trace:
+            token.traces.add(**asdict(output.trace))
+    return token
+
+
+def write_result(reply: Reply) -> pb.Result:
+    """All that the reply itself knows."""
+    whole = reply.whole()
+    reason = reply.finish_reason.name if reply.finish_reason else "UNSPECIFIED"
+    return pb.Result(
+        text=whole.text,
+        finish_reason=pb.FinishReason.Value(f"FINISH_REASON_{reason}"),
+        usage=pb.Usage(
+            prompt_tokens=len(reply.prompt),
+            completion_tokens=len(reply.tokens),
+            forced_tokens=reply.forced_tokens,
+        ),
+        ids=reply.tokens,
+        reasoning=whole.reasoning,
+        tool_calls=_write_calls(whole.tool_calls),
+        stop=reply.stop,
+        seed=reply.request.sampling.seed,
+        grammar=pb.GrammarSource.Value(f"GRAMMAR_SOURCE_{reply.grammar.name}"),
+    )
+
+
+def _read_params(params: pb.Params, defaults: SamplingDefaults) -> dict[str, Any]:
+    """The fields that the request sets, zeros included, over those that the model does."""
+    given = {field.name: value for field, value in params.ListFields()}
+    values = defaults.model_dump(exclude_none=True) | given
+    values.setdefault("seed", secrets.randbits(53))  # As many bits as a JSON number holds.
+    values["logit_bias"] = dict(params.logit_bias)
+    values["allowed_token_ids"] = frozenset(params.allowed_token_ids)
+    if given.get("temperature") == 0 and "mirostat" not in given:
+        values["mirostat"] = 0  # A model's default mustn't make a greedy request invalid.
+    return values
+
+
+def _read_message(field: str, message: pb.Message) -> Message:
+    role = _ROLES.get(message.role)
+    if role is None:
+        raise InvalidArgument(
+            f"{field}.role is {message.role[:40]!r}; it must be one of {', '.join(_ROLES)}"
+        )
+    if message.tool_calls and role is not Role.ASSISTANT:
+        raise InvalidArgument(f"{field} has tool_calls, but its role is {role}, not assistant")
+    calls = tuple(ToolCall(call.id, call.name, call.arguments) for call in message.tool_calls)
+    return Message(
+        role, message.content, calls, message.tool_call_id, message.name, message.reasoning
+    )
+
+
+def _read_constraint(constraint: pb.Constraint) -> Constraint | None:
+    match constraint.WhichOneof("kind"):
+        case "json_schema":
+            return JsonSchema(parse_schema("constraint.json_schema", constraint.json_schema))
+        case "json_object" if constraint.json_object:
+            return JsonSchema({"type": "object"})
+        case "regex":
+            return Regex(constraint.regex)
+        case "choices":
+            if not constraint.choices.values:
+                raise InvalidArgument("constraint.choices is empty; it needs at least one value")
+            return Choices(tuple(constraint.choices.values))
+        case "gbnf":
+            return Gbnf(constraint.gbnf)
+    return None
+
+
+def _read_toolset(message: pb.GenerateRequest) -> Toolset | None:
+    tools, mode, name = (
+        read_tools(message.tools),
+        message.tool_choice.mode,
+        message.tool_choice.name,
+    )
+    if tools and not message.messages:
+        raise InvalidArgument("tools need messages, not prompt or token_ids")
+    if mode not in pb.ToolMode.values():
+        raise InvalidArgument(f"tool_choice.mode is {mode}, which is no ToolMode")
+    if name and all(tool.name != name for tool in tools):
+        raise InvalidArgument(f"tool_choice.name is {name[:40]!r}, which isn't among the tools")
+    if name and mode == pb.TOOL_MODE_NONE:
+        raise InvalidArgument("tool_choice names a tool, but its mode is none")
+    if mode == pb.TOOL_MODE_REQUIRED and not tools:
+        raise InvalidArgument("tool_choice requires a call, but there are no tools")
+    if mode == pb.TOOL_MODE_NONE or not tools:
+        return None
+    parallel = message.parallel_tool_calls or not message.HasField("parallel_tool_calls")
+    return Toolset(tools, bool(name) or mode == pb.TOOL_MODE_REQUIRED, name, parallel)
+
+
+def _write_calls(calls: Iterable[ToolCall]) -> list[pb.ToolCall]:
+    return [
+        pb.ToolCall(id=call.id, name=call.name, arguments=call.arguments, index=call.index)
+        for call in calls
+    ]
+
+
+def _write_logprob(entry: TokenLogprob) -> pb.TokenLogprob:
+    top = map(_write_logprob, entry.top)
+    return pb.TokenLogprob(id=entry.token, piece=entry.piece, logprob=entry.logprob, top=top)

@@ -1,0 +1,1 @@
+"""From logits to a token: primitives, and the policy that orders them."""

@@ -1,0 +1,144 @@
+"""The primitives in numpy. None sorts more of the vocabulary than it has to."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from layaway.worker.sampling.primitives import Bias, Mask, Penalties, Row
+
+_LOWEST = np.finfo(np.float32).min
+_FOLDS = 64
+_FEW = 256
+"""Up to this many candidates, sorting them all costs less than being clever."""
+
+
+class Candidates(NamedTuple):
+    logits: Row
+    tokens: NDArray[np.intp] | None = None
+    """Ascending. None while `logits` is still the whole row."""
+
+    def select(self, places: NDArray[np.intp]) -> "Candidates":
+        tokens = places if self.tokens is None else self.tokens[places]
+        return Candidates(self.logits[places], tokens)
+
+    def at_least(self, floor: float | np.float32) -> "Candidates":
+        """Masked tokens go too, however low the floor."""
+        return self.select((self.logits >= max(floor, _LOWEST)).nonzero()[0])
+
+    def best(self) -> np.float32:
+        # On a few values this takes a fraction of the time of `max`.
+        return np.float32(self.logits[self.logits.argmax()])
+
+    def weights(self) -> Row:
+        """Probabilities, scaled so that the best is 1."""
+        return np.exp(self.logits - self.best())
+
+    def token(self, place: int) -> int:
+        return place if self.tokens is None else int(self.tokens[place])
+
+
+class NumpyPrimitives:
+    def peak(self, row: Row) -> float:
+        return float(row.max())
+
+    def add_bias(self, row: Row, bias: Bias) -> None:
+        inside = bias.tokens < len(row)
+        row[bias.tokens[inside]] += bias.amounts[inside]
+
+    def keep_only(self, row: Row, mask: Mask) -> None:
+        shared = min(len(row), len(mask))
+        np.putmask(row[:shared], ~mask[:shared], -np.inf)
+        row[shared:] = -np.inf
+
+    def penalize(self, row: Row, counts: Mapping[int, int], penalties: Penalties) -> None:
+        tokens = np.fromiter(counts, np.intp, len(counts))
+        uses = np.fromiter(counts.values(), np.float32, len(counts))
+        inside = tokens < len(row)
+        tokens, uses = tokens[inside], uses[inside]
+        logits = row[tokens]
+        logits = np.where(logits > 0, logits / penalties.repeat, logits * penalties.repeat)
+        row[tokens] = logits - (penalties.frequency * uses + penalties.presence)
+
+    def argmax(self, row: Row) -> int:
+        return int(row.argmax())
+
+    def candidates(self, row: Row) -> Candidates:
+        return Candidates(row)
+
+    def top_k(self, candidates: Candidates, k: int) -> Candidates:
+        if not 0 < k < len(candidates.logits):
+            return candidates
+        columns = len(candidates.logits) // _FOLDS
+        if k <= columns:
+            # k column maxima are k different tokens, so the k-th of them is a floor for the
+            # true threshold, and one that very few other tokens reach.
+            folded = candidates.logits[: _FOLDS * columns].reshape(_FOLDS, columns)
+            candidates = candidates.at_least(_kth_largest(folded.max(axis=0), k))
+            if len(candidates.logits) <= k:
+                return candidates
+        return candidates.at_least(_kth_largest(candidates.logits.copy(), k))
+
+    def top_p(self, candidates: Candidates, p: float) -> Candidates:
+        if p >= 1:
+            return candidates
+        weights = candidates.weights()
+        budget = p * float(np.add.reduce(weights))
+        if len(weights) > _FEW:
+            head = _heavier_than(weights, budget)
+            candidates, weights = candidates.select(head), weights[head]
+        descending = np.sort(weights)[::-1]
+        last = int(descending.cumsum(dtype=np.float64).searchsorted(budget, side="right"))
+        if last >= len(weights) - 1:
+            return candidates
+        kept = weights >= descending[last]
+        if descending[last + 1] == descending[last]:
+            # Among equals, the lower id counts as coming first.
+            surplus = np.count_nonzero(kept) - last - 1
+            kept[(weights == descending[last]).nonzero()[0][-surplus:]] = False
+        return candidates.select(kept.nonzero()[0])
+
+    def min_p(self, candidates: Candidates, p: float) -> Candidates:
+        if p <= 0 or len(candidates.logits) == 1:
+            return candidates
+        return candidates.at_least(candidates.best() + math.log(p))
+
+    def scale(self, candidates: Candidates, temperature: float) -> Candidates:
+        if temperature == 1 or len(candidates.logits) == 1:
+            return candidates
+        return Candidates((candidates.logits - candidates.best()) / temperature, candidates.tokens)
+
+    def cut_surprise(self, candidates: Candidates, bits: float) -> Candidates:
+        margin = math.log(candidates.weights().sum()) - bits * math.log(2)
+        if margin > 0:
+            return candidates.select(candidates.logits.argmax(keepdims=True))
+        return candidates.at_least(candidates.best() + margin)
+
+    def probability(self, candidates: Candidates, token: int) -> float:
+        weights = candidates.weights()
+        place = token if candidates.tokens is None else int(candidates.tokens.searchsorted(token))
+        if place >= len(weights) or candidates.token(place) != token:
+            return 0.0
+        return float(weights[place] / weights.sum())
+
+    def draw(self, candidates: Candidates, uniform: float) -> int:
+        if len(candidates.logits) == 1:
+            return candidates.token(0)
+        mass = candidates.weights().cumsum(dtype=np.float64)
+        return candidates.token(int(mass.searchsorted(uniform * mass[-1], side="right")))
+
+
+def _kth_largest(scratch: Row, k: int) -> np.float32:
+    scratch.partition(-k)
+    return np.float32(scratch[-k])
+
+
+def _heavier_than(weights: Row, budget: float) -> NDArray[np.intp]:
+    """The places of a few of the largest weights, which together exceed `budget`."""
+    for floor in (1e-2, 1e-4, 1e-6):
+        places = (weights >= floor).nonzero()[0]
+        if weights[places].sum() > budget:
+            return places
+    return weights.nonzero()[0]

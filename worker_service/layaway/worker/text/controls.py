@@ -1,0 +1,134 @@
+"""Tells the control tokens that a template wrote from those that a caller merely spelt.
+
+A conversation that could spell one is rendered a second time, with a random seal inside each
+such spelling. The spellings that are still whole in that rendering are the template's own.
+"""
+
+import re
+import secrets
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from layaway.shared.errors import InvalidArgument
+from layaway.worker.text.conversation import Message, Tool, ToolCall
+from layaway.worker.text.json_text import parse_json, spell_json
+
+
+class Controls:
+    """The spellings of some tokens, and where they occur in a text."""
+
+    def __init__(self, tokens: Mapping[str, int]) -> None:
+        self._tokens = {spelling: token for spelling, token in tokens.items() if spelling}
+        spellings = _any_of(self._tokens) if self._tokens else "(?!)"
+        self._spelling = re.compile(f"({spellings})")
+        self._first_character = re.compile(f"(?={spellings}).", re.DOTALL)
+        cuts = [(word, at) for word in self._tokens for at in range(1, len(word))]
+        self._heads = {word[:at] for word, at in cuts}
+        self._tails = {word[at:] for word, at in cuts}
+        self._lengths = range(1, max(map(len, self._tokens), default=0))
+
+    def split(self, text: str) -> Iterator[str | int]:
+        """The tokens that are spelt in a text, and the stretches between them."""
+        for place, part in enumerate(self._spelling.split(text)):
+            if part:
+                yield self._tokens[part] if place % 2 else part
+
+    def find(self, text: str) -> list[str]:
+        return self._spelling.findall(text)
+
+    def insert(self, mark: str, text: str) -> str:
+        """Puts a mark inside every spelling, also where they overlap."""
+        if not self._spelling.search(text):
+            return text
+        return self._first_character.sub(lambda match: match[0] + mark, text)
+
+    def could_begin(self, text: str) -> bool:
+        """Whether what follows the text could complete a spelling."""
+        return any(text[-length:] in self._heads for length in self._lengths)
+
+    def could_end(self, text: str) -> bool:
+        return any(text[:length] in self._tails for length in self._lengths)
+
+    def could_be_within(self, text: str) -> bool:
+        return any(text in spelling for spelling in self._tokens)
+
+
+class Seal:
+    """Marks one conversation's text. It is made of digits, which survive any template's filters."""
+
+    def __init__(self, controls: Controls) -> None:
+        self._controls = controls
+        self._mark = f"{secrets.randbelow(10**30):030}"
+
+    def messages(self, messages: Sequence[Message]) -> list[Message]:
+        return [
+            Message(
+                role=message.role,
+                content=self._text(message.content),
+                tool_calls=tuple(map(self._call, message.tool_calls)),
+                tool_call_id=self._text(message.tool_call_id),
+                name=self._name(message.name),
+                reasoning=self._text(message.reasoning),
+            )
+            for message in messages
+        ]
+
+    def tools(self, tools: Sequence[Tool]) -> list[Tool]:
+        return [
+            Tool(self._name(tool.name), self._text(tool.description), self._json(tool.parameters))
+            for tool in tools
+        ]
+
+    def remove(self, text: str) -> str:
+        return text.replace(self._mark, "")
+
+    def _call(self, call: ToolCall) -> ToolCall:
+        try:
+            # Escapes such as \u003c hide a spelling until the arguments are parsed.
+            parsed = parse_json("arguments", call.arguments)
+        except InvalidArgument:
+            arguments = self._text(call.arguments)
+        else:
+            sealed = self._json(parsed)
+            arguments = call.arguments if sealed == parsed else spell_json(sealed)
+        return replace(
+            call, id=self._text(call.id), name=self._name(call.name), arguments=arguments
+        )
+
+    def _json(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self._text(key): self._json(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._json(item) for item in value]
+        return self._text(value) if isinstance(value, str) else value
+
+    def _name(self, name: str) -> str:
+        """A template may put a name between brackets of its own."""
+        if name and self._controls.could_be_within(name):
+            return self._mark + self._text(name)
+        return self._text(name)
+
+    def _text(self, text: str) -> str:
+        # Templates trim fields and join them, so half a spelling at either edge counts.
+        core = text.strip()
+        if not core:
+            return text
+        sealed = self._controls.insert(self._mark, core)
+        if self._controls.could_end(core):
+            sealed = self._mark + sealed
+        if self._controls.could_begin(core):
+            sealed += self._mark
+        return text if sealed == core else text.replace(core, sealed, 1)
+
+
+def _any_of(words: Collection[str]) -> str:
+    """A pattern for the longest of the words, shaped as a trie: there may be thousands."""
+    if len(words) == 1:
+        return re.escape(next(iter(words)))
+    branches = defaultdict(list)
+    for word in filter(None, words):
+        branches[word[0]].append(word[1:])
+    choices = "|".join(re.escape(first) + _any_of(rests) for first, rests in branches.items())
+    return f"(?:{choices})" + ("?" if "" in words else "")

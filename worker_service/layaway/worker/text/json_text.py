@@ -1,0 +1,34 @@
+"""JSON that callers send as text, and JSON as models are used to seeing it."""
+
+import json
+from typing import Any
+
+from layaway.shared.errors import InvalidArgument
+
+DEPTH = 64
+
+
+def parse_json(field: str, text: str) -> Any:
+    """Refuses what later stages would choke on: deep nesting, NaN and lone surrogates."""
+    too_deep = InvalidArgument(f"{field} is nested too deeply; the limit is {DEPTH} levels")
+    try:
+        value = json.loads(text)
+        if _deeper_than(value, DEPTH):
+            raise too_deep
+        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise InvalidArgument(f"{field} isn't valid JSON: {error}") from None
+    return value
+
+
+def spell_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _deeper_than(value: Any, levels: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    children = value.values() if isinstance(value, dict) else value
+    return levels == 0 or any(_deeper_than(child, levels - 1) for child in children)

@@ -1,0 +1,91 @@
+"""From a conversation or a text to the tokens that the model reads."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from layaway.shared.errors import TooLong
+from layaway.worker.backends.base import Vocabulary
+from layaway.worker.text.controls import Controls, Seal
+from layaway.worker.text.conversation import Message, Tool
+from layaway.worker.text.template import ChatTemplate
+
+_SAMPLE_CHARACTERS = 1 << 15
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: str
+    tokens: list[int]
+
+
+class FarTooLong(TooLong):
+    """The count is extrapolated from the prompt's beginning."""
+
+    def __str__(self) -> str:
+        return (
+            f"the prompt has about {self.tokens} tokens, too many for the context of {self.context}"
+        )
+
+
+class Prompts:
+    """Builds one model's prompts. Given a `context`, it gives up early on one far beyond it."""
+
+    def __init__(self, vocabulary: Vocabulary, chat_template: str | None) -> None:
+        def spelling(token: int | None) -> str:
+            return "" if token is None else vocabulary.piece(token).decode(errors="replace")
+
+        self._vocabulary = vocabulary
+        self._controls = Controls({spelling(token): token for token in vocabulary.control_tokens})
+        self.template = ChatTemplate(
+            chat_template or vocabulary.chat_template,
+            bos_token=spelling(vocabulary.bos),
+            eos_token=spelling(vocabulary.eos),
+        )
+
+    def from_text(self, text: str, context: int | None = None) -> Prompt:
+        """Control tokens in the text are parsed."""
+        self._refuse_huge(text, context)
+        return self._prompt(text, self._vocabulary.tokenize(text, parse_special=True))
+
+    def from_messages(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool] = (),
+        add_generation_prompt: bool = True,
+        context: int | None = None,
+    ) -> Prompt:
+        """Only the template's own control tokens are parsed."""
+        text = self.template.render(messages, tools, add_generation_prompt)
+        self._refuse_huge(text, context)
+        seal = Seal(self._controls)
+        sealed_messages, sealed_tools = seal.messages(messages), seal.tools(tools)
+        if sealed_messages != list(messages) or sealed_tools != list(tools):
+            sealed = self.template.render(sealed_messages, sealed_tools, add_generation_prompt)
+            if self._controls.find(sealed) != self._controls.find(text):
+                return self._prompt(seal.remove(sealed), self._tokenize_sealed(sealed, seal))
+        return self._prompt(text, self._vocabulary.tokenize(text, parse_special=True))
+
+    def _tokenize_sealed(self, text: str, seal: Seal) -> list[int]:
+        tokens: list[int] = []
+        for part in self._controls.split(text):
+            tokens += (
+                [part] if isinstance(part, int) else self._vocabulary.tokenize(seal.remove(part))
+            )
+        return tokens
+
+    def _prompt(self, text: str, tokens: list[int]) -> Prompt:
+        bos = self._vocabulary.bos
+        if self._vocabulary.adds_bos and bos is not None and tokens[:1] != [bos]:
+            tokens = [bos, *tokens]
+        return Prompt(text, tokens)
+
+    def _refuse_huge(self, text: str, context: int | None) -> None:
+        """Tokenizing megabytes takes seconds, so a suspect text is first counted piece by piece."""
+        if context is None or len(text) < max(8 * context, 4 * _SAMPLE_CHARACTERS):
+            return
+        count = 0
+        for end in range(_SAMPLE_CHARACTERS, len(text), _SAMPLE_CHARACTERS):
+            sample = text[end - _SAMPLE_CHARACTERS : end]
+            count += len(self._vocabulary.tokenize(sample, parse_special=True))
+            if count > 2 * context:  # The margin covers the tokens that cutting adds.
+                raise FarTooLong(count * len(text) // end, context)

@@ -1,0 +1,51 @@
+"""Retells a conversation with tools in plain turns, for a template that has no place for them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from layaway.worker.text.conversation import Message, Role, Tool
+from layaway.worker.text.json_text import spell_json
+from layaway.worker.tools.formats import FALLBACK
+
+_INSTRUCTIONS = """\
+You have these tools:
+{tools}
+
+To use a tool, reply with only this JSON:
+{{"tool": "<its name>", "arguments": {{<its arguments>}}}}
+When you have its result, or need no tool, answer in plain words."""
+
+
+def retell(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
+    names = {call.id: call.name for message in messages for call in message.tool_calls}
+    turns: list[Message] = []
+    results: list[str] = []
+    for message, following in zip(messages, [*messages[1:], None], strict=False):
+        if message.role is not Role.TOOL:
+            turns.append(_with_calls_as_text(message))
+            continue
+        name = message.name or names.get(message.tool_call_id, "the tool")
+        results.append(f"Result of {name}: {message.content}")
+        # Results in a row share a turn, because many templates insist that roles alternate.
+        if following is None or following.role is not Role.TOOL:
+            turns.append(Message(Role.USER, "\n".join(results)))
+            results = []
+    return _with_instructions(turns, tools) if tools else turns
+
+
+def _with_calls_as_text(message: Message) -> Message:
+    if not message.tool_calls:
+        return message
+    parts = filter(None, [message.content, *map(FALLBACK.write, message.tool_calls)])
+    return replace(message, content=FALLBACK.separator.join(parts), tool_calls=())
+
+
+def _with_instructions(turns: list[Message], tools: Sequence[Tool]) -> list[Message]:
+    listing = "\n".join(
+        f"- {tool.name}: {tool.description} Arguments: {spell_json(tool.parameters)}"
+        for tool in tools
+    )
+    instructions = _INSTRUCTIONS.format(tools=listing)
+    if turns and turns[0].role is Role.SYSTEM:
+        return [replace(turns[0], content=f"{turns[0].content}\n\n{instructions}"), *turns[1:]]
+    return [Message(Role.SYSTEM, instructions), *turns]

@@ -1,0 +1,36 @@
+"""The tools that one reply may call, and the grammar of its calls."""
+
+from dataclasses import dataclass
+
+from layaway.worker.grammar.constraints import literal
+from layaway.worker.grammar.schema import json_rule
+from layaway.worker.text.conversation import Tool
+from layaway.worker.tools.formats import CallFormat
+
+
+@dataclass(frozen=True)
+class Toolset:
+    offered: tuple[Tool, ...]
+    """What the model is shown."""
+    required: bool = False
+    only: str = ""
+    """The name of the one tool that may be called, if there is one."""
+    parallel: bool = True
+
+    @property
+    def callable(self) -> list[Tool]:
+        return [tool for tool in self.offered if self.only in ("", tool.name)]
+
+    def lark_rules(self, call_format: CallFormat) -> list[str]:
+        """Defines `calls`: everything after the first call's opening."""
+        between = literal(call_format.separator + call_format.opening)
+        headers = [literal(call_format.header(tool.name)) for tool in self.callable]
+        choices = " | ".join(f"{header} arguments_{at}" for at, header in enumerate(headers))
+        return [
+            f"calls: call ({between} call)*" if self.parallel else "calls: call",
+            f"call: ({choices}) {literal(call_format.closing)}",
+            *(
+                f"arguments_{at}: {json_rule(tool.parameters | {'type': 'object'})}"
+                for at, tool in enumerate(self.callable)
+            ),
+        ]
