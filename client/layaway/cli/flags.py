@@ -21,7 +21,7 @@ class Flag:
     """None for a switch."""
     help: str
 
-    def parameter(self, panel: str) -> inspect.Parameter:
+    def annotation(self, panel: str) -> Any:
         default = _FIELDS[self.key].default
         kind: Any = str if self.metavar else bool
         if isinstance(default, list):
@@ -32,11 +32,10 @@ class Flag:
         option = typer.Option(
             name,
             metavar=self.metavar,
-            help=self.help,
-            show_default=str(default) if default else False,
+            help=f"{self.help} Default: {default}." if default else self.help,
             rich_help_panel=panel,
         )
-        return _keyword(self.key, Annotated[kind | None, option])
+        return Annotated[kind | None, option]
 
 
 Panel = tuple[str, list[Flag]]
@@ -69,6 +68,8 @@ ROUTING: Panel = (
         Flag("worker", "HOST:PORT", "Another machine's worker, or dns:NAME:PORT. Repeatable."),
         Flag("policy", "NAME", "fastest, laya, least-loaded or round-robin."),
         Flag("scorer", "HOST:PORT", "A scorer that is already running."),
+        Flag("max_queue", "N", "Waiting requests, beyond which new ones are refused."),
+        Flag("stall_timeout", "SECONDS", "Give up on a worker that makes no progress this long."),
     ],
 )
 LAYA: Panel = (
@@ -108,7 +109,7 @@ WEB: Panel = (
 Models = Annotated[
     list[str] | None,
     typer.Argument(
-        metavar="[[NAME=]MODEL]...",
+        metavar="[NAME=]MODEL",
         help="A GGUF file, a hub GGUF (owner/repo:Q4_K_M), or a safetensors folder or hub id.",
         show_default=False,
     ),
@@ -126,23 +127,22 @@ _Config = Annotated[
 def with_settings(*panels: Panel) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Gives a command these flags in place of its `**flags`, which it hands to `read_settings`."""
 
-    def decorate(command: Callable[..., None]) -> Callable[..., None]:
-        signature = inspect.signature(command)
-        own = [each for each in signature.parameters.values() if each.kind != each.VAR_KEYWORD]
-        added = [flag.parameter(title) for title, flags in panels for flag in flags]
-        parameters = [*own, _keyword("config", _Config), *added]
-        command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
-        return command
+    options = {flag.key: flag.annotation(title) for title, flags in panels for flag in flags}
+    return lambda command: add_options(command, {"config": _Config, **options})
 
-    return decorate
+
+def add_options(command: Callable[..., None], options: dict[str, Any]) -> Callable[..., None]:
+    """Typer reads a command's signature, so shared options replace its `**keywords` there."""
+    signature = inspect.signature(command)
+    own = [each for each in signature.parameters.values() if each.kind != each.VAR_KEYWORD]
+    added = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+        for name, annotation in options.items()
+    ]
+    command.__signature__ = signature.replace(parameters=own + added)  # type: ignore[attr-defined]
+    return command
 
 
 def read_settings(flags: dict[str, Any], models: list[str] | None = None) -> Settings:
     given = {key: value for key, value in flags.items() if key != "config"}
     return load_settings(given, models or (), flags["config"])
-
-
-def _keyword(name: str, annotation: Any) -> inspect.Parameter:
-    return inspect.Parameter(
-        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
-    )

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from layaway.cli import offline, services
+from layaway.cli import chat, fleet, offline, services
 from layaway.cli.terminal import complain
 from layaway.shared.errors import (
     ConfigurationError,
@@ -59,6 +59,8 @@ _scorer.callback(invoke_without_command=True)(services.scorer)
 for _command in (services.serve, services.router, services.worker):
     app.command(rich_help_panel="Run a server")(_command)
 app.add_typer(_scorer, name="scorer", rich_help_panel="Run a server")
+for _command in (chat.chat, fleet.status, fleet.models, fleet.drain):
+    app.command(rich_help_panel="Use a server")(_command)
 for _command in (offline.pull, offline.devices, offline.route):
     app.command(rich_help_panel="Without a server")(_command)
 
@@ -67,7 +69,7 @@ def main() -> None:
     try:
         sys.exit(app(prog_name="layaway", standalone_mode=False))
     except LayawayError as error:
-        complain(str(error))
+        complain(str(error) + ("; see --api-key" if isinstance(error, Unauthenticated) else ""))
         sys.exit(next((code for kind, code in _EXIT_CODES.items() if isinstance(error, kind)), 1))
     except typer.TyperException as error:
         if message := error.format_message():

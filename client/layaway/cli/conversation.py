@@ -1,0 +1,111 @@
+"""A chat's messages, and its files: JSON for the messages, and FILE.state for the model's state."""
+
+import contextlib
+import os
+import tempfile
+import uuid
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ValidationError
+
+from layaway.cli.terminal import note
+from layaway.client import Client, Options, Stream
+from layaway.shared.errors import ConfigurationError, LayawayError, Unavailable
+
+
+class _Turn(BaseModel):
+    role: Literal["system", "user", "assistant"]
+    content: str
+
+
+class _Saved(BaseModel):
+    model: str = ""
+    messages: list[_Turn]
+
+
+class Conversation:
+    def __init__(self, client: Client, model: str | None, system: str | None) -> None:
+        self.client = client
+        self.model = model or ""
+        self._chosen_model = model
+        self._session = f"chat-{uuid.uuid4().hex}"
+        self._turns = [] if system is None else [_Turn(role="system", content=_valid(system))]
+
+    def ask(self, text: str, options: Options) -> Stream:
+        messages = [turn.model_dump() for turn in self._turns]
+        messages.append({"role": "user", "content": _valid(text)})
+        own = Options(model=self.model, session=self._session)
+        return self.client.stream(messages, **options | own)
+
+    def record(self, text: str, answer: str, model: str) -> None:
+        """The conversation stays with the model that first answered."""
+        self._turns.append(_Turn(role="user", content=_valid(text)))
+        self._turns.append(_Turn(role="assistant", content=answer))
+        self.model = model
+
+    def clear(self) -> None:
+        self._turns = [turn for turn in self._turns if turn.role == "system"]
+
+    def save_messages(self, path: Path) -> None:
+        saved = _Saved(model=self.model, messages=self._turns)
+        _write(path, saved.model_dump_json(indent=2).encode() + b"\n")
+
+    def save_state(self, path: Path) -> None:
+        """The state only spares the next reply its prefill, so it may be missing or behind."""
+        with contextlib.suppress(LayawayError):
+            _write(_state_path(path), self.client.save_state(self._session, model=self.model))
+
+    def load(self, path: Path) -> None:
+        saved = _read(path)
+        self._turns = saved.messages
+        self.model = self._chosen_model or saved.model
+        try:
+            state = _state_path(path).read_bytes()
+            self.client.restore_state(state, self._session, model=self.model)
+        except (FileNotFoundError, Unavailable):
+            pass
+        except (OSError, LayawayError) as error:
+            note(f"The saved state wasn't used, so the messages will be read again: {error}")
+
+    def __len__(self) -> int:
+        return len(self._turns)
+
+
+def check_target(path: Path) -> None:
+    """Refuses, before anything is said, a file that can't be written or is something else."""
+    if path.exists():
+        _read(path)
+    elif not os.access(path.parent, os.W_OK):
+        raise ConfigurationError(f"can't write {path}: its folder is missing or read-only")
+
+
+def _read(path: Path) -> _Saved:
+    try:
+        return _Saved.model_validate_json(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise ConfigurationError(f"can't read {path}: {error.strerror}") from None
+    except (ValidationError, UnicodeDecodeError):
+        raise ConfigurationError(f"{path} isn't a conversation saved by layaway chat") from None
+
+
+def _write(path: Path, data: bytes) -> None:
+    """All or nothing, and for its owner's eyes only."""
+    target = path.resolve()
+    try:
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".layaway-") as folder:
+            draft = Path(folder, "draft")
+            draft.touch(mode=0o600)
+            draft.write_bytes(data)
+            draft.replace(target)
+    except OSError as error:
+        raise ConfigurationError(f"can't write {path}: {error.strerror}") from None
+
+
+def _state_path(path: Path) -> Path:
+    return path.with_name(f"{path.name}.state")
+
+
+def _valid(text: str) -> str:
+    """Bytes that weren't UTF-8 reach Python as lone surrogates, which no message can hold."""
+    return text.encode(errors="surrogateescape").decode(errors="replace")

@@ -1,0 +1,132 @@
+"""A conversation at the terminal: the prompt, its commands, and replies as they stream."""
+
+import contextlib
+import re
+import sys
+from pathlib import Path
+
+import typer
+
+from layaway.cli.conversation import Conversation, check_target
+from layaway.cli.terminal import complain, note, printable
+from layaway.client import Options, Reply
+from layaway.shared.errors import InvalidArgument, LayawayError
+
+_HELP = """\
+/save FILE   keep this conversation in a file
+/load FILE   go on with a saved one
+/clear       start again
+/quit        leave; so does Ctrl-D
+Ctrl-C stops a reply. A line that ends in a backslash goes on in the next."""
+
+
+class Dialogue:
+    def __init__(
+        self, conversation: Conversation, options: Options, file: Path | None, quiet: bool
+    ) -> None:
+        if file:
+            check_target(file)
+        self._conversation = conversation
+        self._options = options
+        self._file = file
+        self._quiet = quiet
+        self._interactive = sys.stdin.isatty()
+
+    def converse(self) -> None:
+        """A person gets another try after an error. A script's run ends at the first."""
+        if self._interactive:
+            self._greet()
+        while True:
+            try:
+                line = self._read().strip()
+                if line in ("/quit", "/exit", "/bye"):
+                    return
+                if command := re.fullmatch(r"/([a-z?]+)(?:\s+(.*))?", line):
+                    self._obey(command[1], command[2])
+                elif line:
+                    self.answer(line)
+            except EOFError:
+                return
+            except KeyboardInterrupt:
+                note("\n(interrupted; /quit or Ctrl-D leaves)")
+            except LayawayError as error:
+                if not self._interactive:
+                    raise
+                complain(str(error))
+
+    def answer(self, text: str) -> None:
+        """What was written of a reply that is cut short stays in the conversation."""
+        if not text.strip():
+            raise InvalidArgument("the prompt is empty")
+        shown = printable if sys.stdout.isatty() else str
+        answer = ""
+        with self._conversation.ask(text, self._options) as stream:
+            try:
+                for token in stream:
+                    answer += token.text
+                    if token.reasoning and not self._quiet:
+                        typer.secho(printable(token.reasoning), err=True, dim=True, nl=False)
+                    print(shown(token.text), end="", flush=True)
+            finally:
+                if answer:
+                    self._conversation.record(text, answer, stream.route.model)
+                    if self._file:
+                        self._conversation.save_messages(self._file)
+                    print(flush=True)
+        if not self._quiet:
+            note(_summary(stream.reply))
+
+    def finish(self) -> None:
+        if self._file and len(self._conversation):
+            self._conversation.save_messages(self._file)
+            self._conversation.save_state(self._file)
+
+    def _greet(self) -> None:
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401  (it gives `input` editing and history)
+
+        # This fails at once, and not after the first question, when there is no router.
+        names = [model.name for model in self._conversation.client.models()]
+        note(f"Talking to {self._conversation.model or ', '.join(names)}. /help lists commands.")
+
+    def _read(self) -> str:
+        line = input("> " if self._interactive else "")
+        while line.endswith("\\"):
+            line = line[:-1] + "\n" + input(". " if self._interactive else "")
+        return line
+
+    def _obey(self, command: str, argument: str | None) -> None:
+        path = Path(argument).expanduser() if argument else self._file
+        if command in ("help", "?"):
+            note(_HELP)
+        elif command == "clear":
+            self.finish()
+            self._conversation.clear()
+            self._file = None
+            note("Starting again.")
+        elif command not in ("save", "load"):
+            raise InvalidArgument(f"there is no command /{command}; /help lists them")
+        elif path is None:
+            raise InvalidArgument(f"name a file: /{command} FILE")
+        elif command == "save":
+            check_target(path)
+            self._conversation.save_messages(path)
+            self._conversation.save_state(path)
+            self._file = path
+            note(f"Saved. To go on later: layaway chat --resume {path}")
+        else:
+            self._conversation.load(path)
+            self._file = path
+            note(f"Loaded {len(self._conversation)} messages.")
+
+
+def _summary(reply: Reply) -> str:
+    usage, seconds = reply.usage, reply.timings.decode_seconds
+    parts = [reply.route.worker, f"{usage.completion_tokens} tokens"]
+    if seconds and usage.completion_tokens > 1:
+        parts.append(f"{(usage.completion_tokens - 1) / seconds:.0f} a second")
+    if usage.reused_tokens:
+        parts.append(f"{usage.reused_tokens} of {usage.prompt_tokens} prompt tokens reused")
+    if reply.finish_reason == "length":
+        parts.append("cut at its length limit")
+    return f"[{', '.join(parts)}]"

@@ -1,0 +1,124 @@
+"""The commands that show and manage a router's workers."""
+
+import json
+import sys
+import time
+from collections.abc import Iterator
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from layaway.cli.remote import connect, with_connection
+from layaway.cli.terminal import complain, printable
+from layaway.shared.errors import DeadlineExceeded, LayawayError, Unavailable
+from layaway.shared.plain import to_plain
+
+if TYPE_CHECKING:
+    from layaway.client import Client
+
+_TIMEOUT_SECONDS = 10
+_WATCH_SECONDS = 0.5
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+class Action(StrEnum):
+    LOAD = "load"
+    ACTIVATE = "activate"
+    DEACTIVATE = "deactivate"
+    UNLOAD = "unload"
+
+
+@with_connection
+def status(
+    as_json: AsJson = False,
+    watch: Annotated[
+        bool, typer.Option("--watch", help="Keep it up to date; with --json, a line each time.")
+    ] = False,
+    **connection: Any,
+) -> None:
+    """Show the workers, their models and the latest routing decisions."""
+    from layaway.cli import tables
+
+    with connect(connection, _TIMEOUT_SECONDS) as client:
+        first = to_plain(client.status())
+        if as_json and watch:
+            for update in _updates(client, first):
+                if isinstance(update, LayawayError):
+                    complain(str(update), "warning")
+                else:
+                    print(json.dumps(update), flush=True)
+        elif as_json:
+            print(json.dumps(first, indent=2 if sys.stdout.isatty() else None))
+        elif watch:
+            tables.watch_status(_updates(client, first))
+        else:
+            tables.print_status(first)
+
+
+@with_connection
+def models(
+    action: Annotated[
+        Action | None,
+        typer.Argument(help="Cold, load, warm, activate, active; and back.", show_default=False),
+    ] = None,
+    model: Annotated[
+        str, typer.Argument(help="Its name; the first model unless given.", show_default=False)
+    ] = "",
+    worker: Annotated[
+        str,
+        typer.Option(
+            metavar="NAME",
+            help="Where. Without it, deactivate and unload apply to every worker.",
+            show_default=False,
+        ),
+    ] = "",
+    as_json: AsJson = False,
+    **connection: Any,
+) -> None:
+    """List the models, or load, activate, deactivate or unload one."""
+    from layaway.cli import tables
+
+    with connect(connection, None if action else _TIMEOUT_SECONDS) as client:
+        if action is None:
+            summaries = [to_plain(summary) for summary in client.models()]
+            if as_json:
+                print(json.dumps({"models": summaries}))
+            else:
+                tables.print_models(summaries)
+            return
+        everywhere = not worker and action in (Action.DEACTIVATE, Action.UNLOAD)
+        for name in _workers_of(client, model) if everywhere else [worker]:
+            after = to_plain(getattr(client, action)(model, worker=name))
+            line = f"{after['name']} is {after['state']}" + (f" on {name}" if name else "")
+            print(json.dumps({"worker": name, **after}) if as_json else printable(line))
+
+
+@with_connection
+def drain(
+    worker: Annotated[str, typer.Argument(help="Its name in layaway status.")],
+    undo: Annotated[bool, typer.Option("--undo", help="Put it back in rotation.")] = False,
+    **connection: Any,
+) -> None:
+    """Take a worker out of rotation, and move its conversations to the others."""
+    with connect(connection) as client:
+        moved = client.drain(worker, undo=undo)
+    print(f"{worker} is back in rotation" if undo else f"{worker} is drained; {moved} moved")
+
+
+def _workers_of(client: "Client", model: str) -> list[str]:
+    """For an unknown model it leaves the choice to the router, whose error lists the known."""
+    offers = (list(each.workers) for each in client.models() if model in ("", each.name))
+    return next(offers, [""])
+
+
+def _updates(client: "Client", first: dict[str, Any]) -> Iterator[dict[str, Any] | LayawayError]:
+    """It outlasts a restart of the router."""
+    yield first
+    while True:
+        time.sleep(_WATCH_SECONDS)
+        try:
+            yield to_plain(client.status())
+        except (Unavailable, DeadlineExceeded) as error:
+            yield error

@@ -1,0 +1,120 @@
+"""A router's status and models as tables. Cells are `Text`, so that no name is read as markup."""
+
+from collections.abc import Iterable
+from datetime import datetime
+from typing import Any
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.table import Column, Table
+from rich.text import Text
+
+from layaway.cli.terminal import gibibytes, printable
+from layaway.shared.errors import LayawayError
+
+Plain = dict[str, Any]
+
+_DECISIONS = 6
+_UNLIMITED_WIDTH = 1000
+_COLOURS = {
+    **dict.fromkeys(("ready", "active", "ok"), "green"),
+    **dict.fromkeys(("starting", "draining", "warm", "loading", "moved"), "yellow"),
+    **dict.fromkeys(("stopped", "cold"), "dim"),
+    "down": "red",
+}
+
+
+def print_status(status: Plain) -> None:
+    _console().print(_status(status))
+
+
+def watch_status(updates: Iterable[Plain | LayawayError]) -> None:
+    console = _console()
+    with Live(console=console, auto_refresh=False) as live:
+        for update in updates:
+            view = _cell(update, "red") if isinstance(update, LayawayError) else _status(update)
+            if console.is_terminal:
+                live.update(view, refresh=True)
+            else:
+                console.print(view, "")
+
+
+def print_models(models: list[Plain]) -> None:
+    table = _table("MODEL", "STATE", "CONTEXT", "WORKERS")
+    for model in models:
+        table.add_row(
+            _cell(model["name"]),
+            _state(model["state"]),
+            _cell(model["context"] or "-"),
+            _cell(", ".join(model["workers"])),
+        )
+    _console().print(table)
+
+
+def _status(status: Plain) -> RenderableType:
+    summary = "policy {policy}, {in_flight} in flight, {waiting} waiting; scorer: {scorer}"
+    parts = [_cell(summary.format_map(status)), Text(), _workers(status["workers"])]
+    for worker in status["workers"]:
+        for each in (worker, *worker["models"]):
+            if each["last_error"]:
+                parts.append(_cell(f"{each['name']}: {each['last_error']}", "red"))
+    if status["decisions"]:
+        parts += [Text(), _decisions(status["decisions"][:_DECISIONS])]
+    return Group(*parts)
+
+
+def _workers(workers: list[Plain]) -> RenderableType:
+    table = _table("WORKER", "HEALTH", "BUSY", "MEMORY", "MODEL", "STATE", "TOK/S")
+    for worker in workers:
+        used = worker["memory_used_bytes"]
+        own = [
+            _cell(worker["name"], "bold"),
+            _state(worker["health"]),
+            _cell(worker["in_flight"]),
+            _cell(gibibytes(used) if used else "-"),
+        ]
+        if not worker["models"]:
+            table.add_row(*own)
+        for model in worker["models"]:
+            state = "loading" if model["loading"] else model["state"]
+            table.add_row(*own, _cell(model["name"]), _state(state), _cell(_speed(model["speed"])))
+            own = [Text()] * len(own)
+    return table
+
+
+def _decisions(decisions: list[Plain]) -> RenderableType:
+    table = _table("TIME", "WORKER", "OUTCOME", "TOOK", "WHY")
+    for decision in decisions:
+        table.add_row(
+            _cell(f"{datetime.fromtimestamp(decision['unix_seconds']):%H:%M:%S}"),
+            _cell(decision["route"]["worker"]),
+            _state(decision["outcome"] or "running"),
+            _cell(f"{decision['elapsed_seconds']:.1f} s" if decision["outcome"] else "-"),
+            _cell(decision["route"]["reason"]),
+        )
+    return table
+
+
+def _speed(speed: Plain | None) -> str:
+    """Of one reply alone."""
+    seconds = speed and speed["step_seconds"] + speed["sequence_seconds"]
+    return f"{1 / seconds:.0f}" if seconds else "-"
+
+
+def _console() -> Console:
+    """A pipe gets whole rows."""
+    console = Console()
+    return console if console.is_terminal else Console(width=_UNLIMITED_WIDTH)
+
+
+def _table(*headers: str) -> Table:
+    columns = (Column(header, overflow="fold") for header in headers)
+    return Table(*columns, box=None, pad_edge=False, header_style="dim")
+
+
+def _state(word: str) -> Text:
+    return _cell(word, _COLOURS.get(word, ""))
+
+
+def _cell(value: object, style: str = "") -> Text:
+    return Text(printable(str(value)), style)

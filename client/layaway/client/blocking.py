@@ -1,0 +1,187 @@
+"""The client for ordinary, blocking code."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, Self, TypeVar, Unpack
+
+import grpc
+
+from layaway.client import requests
+from layaway.client.connection import Connection
+from layaway.client.replies import Received, Reply, batch_outcomes
+from layaway.client.requests import Input, Messages, Options, Text, build_request
+from layaway.shared.errors import LayawayError
+from layaway.v1 import generation_pb2 as pb
+from layaway.v1 import router_pb2
+from layaway.v1.route_pb2 import Route
+from layaway.v1.router_pb2_grpc import RouterServiceStub
+from layaway.v1.worker_pb2 import ModelStatus
+
+Request = TypeVar("Request")
+Response = TypeVar("Response")
+
+
+class Stream(Received):
+    """A reply's tokens as they come. Leaving its `with` block cancels what is left."""
+
+    def __init__(self, call: Any, connection: Connection) -> None:
+        super().__init__()
+        self._call = call
+        self._connection = connection
+
+    def __iter__(self) -> Iterator[pb.Token]:
+        with self._connection.errors():
+            for event in self._call:
+                if (token := self._take(event)) is not None:
+                    yield token
+
+    def cancel(self) -> None:
+        self._call.cancel()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.cancel()
+
+
+class Client:
+    """One connection to a router, which threads may share. Calls raise `LayawayError`.
+
+    An argument left out takes its variable, such as LAYAWAY_ADDRESS or LAYAWAY_API_KEY. `tls` uses
+    the system's authorities, `tls_ca` your own. `timeout` is each call's deadline, in seconds.
+    """
+
+    def __init__(
+        self,
+        address: str | None = None,
+        *,
+        api_key: str | None = None,
+        tls: bool | None = None,
+        tls_ca: str | Path | None = None,
+        tls_server_name: str | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        self._connection = to = Connection(address, api_key, tls, tls_ca, tls_server_name, timeout)
+        if to.credentials:
+            self._channel = grpc.secure_channel(to.address, to.credentials, to.options)
+        else:
+            self._channel = grpc.insecure_channel(to.address, to.options)
+        self._stub = RouterServiceStub(self._channel)
+
+    def generate(self, input: Input, **options: Unpack[Options]) -> Reply:
+        request = build_request(input, **options)
+        return Reply.from_response(self._call(self._stub.GenerateOnce, request))
+
+    def stream(self, input: Input, **options: Unpack[Options]) -> Stream:
+        call = self._stub.Generate(build_request(input, **options), **self._connection.arguments)
+        return Stream(call, self._connection)
+
+    def batch(
+        self, inputs: Iterable[Input], **options: Unpack[Options]
+    ) -> list[Reply | LayawayError]:
+        """Several replies at once, in order. One that fails is returned as its error."""
+        request = pb.GenerateBatchRequest(requests=[build_request(i, **options) for i in inputs])
+        return batch_outcomes(self._call(self._stub.GenerateBatch, request))
+
+    def route(self, input: Input, **options: Unpack[Options]) -> Route:
+        """Where this would run now, and why. Nothing is generated."""
+        return self._call(self._stub.Route, build_request(input, **options)).route
+
+    def embed(
+        self, texts: str | Sequence[Text], *, model: str = "", device: str = ""
+    ) -> list[list[float]]:
+        """A vector of length 1 for each text."""
+        answer = self._call(self._stub.Embed, requests.embed_request(texts, model, device))
+        return [list(embedding.values) for embedding in answer.embeddings]
+
+    def evaluate_logprobs(
+        self, text: Text, *, model: str = "", device: str = ""
+    ) -> pb.EvaluateLogprobsResponse:
+        request = requests.evaluate_request(text, model, device)
+        return self._call(self._stub.EvaluateLogprobs, request)
+
+    def tokenize(
+        self, text: str, *, model: str = "", add_special: bool = False, parse_special: bool = False
+    ) -> list[int]:
+        request = pb.TokenizeRequest(
+            model=model, text=text, add_special=add_special, parse_special=parse_special
+        )
+        return list(self._call(self._stub.Tokenize, request).ids)
+
+    def detokenize(self, ids: Sequence[int], *, model: str = "") -> str:
+        return self._call(self._stub.Detokenize, pb.DetokenizeRequest(model=model, ids=ids)).text
+
+    def apply_template(self, messages: Messages, *, model: str = "") -> str:
+        request = pb.ApplyTemplateRequest(model=model, messages=requests.to_messages(messages))
+        return self._call(self._stub.ApplyTemplate, request).prompt
+
+    def save_state(self, session: str, *, model: str = "") -> bytes:
+        """The state of the conversation whose requests named this session."""
+        request = pb.SaveStateRequest(model=model, session=session)
+        with self._connection.errors():
+            chunks = self._stub.SaveState(request, **self._connection.arguments)
+            return b"".join([chunk.data for chunk in chunks])
+
+    def restore_state(
+        self,
+        state: bytes,
+        session: str = "",
+        *,
+        model: str = "",
+        device: str = "",
+        cache_salt: str = "",
+    ) -> pb.RestoreStateResponse:
+        first = pb.RestoreStateRequest(
+            model=model, session=session, device=device, cache_salt=cache_salt
+        )
+        parts = requests.restore_parts(state, first)
+        with self._connection.errors():
+            return self._stub.RestoreState(parts, **self._connection.arguments)
+
+    def clear_state(self, session: str | None, *, model: str = "") -> int:
+        """Drops a session or, given None, all of this key's state. Returns how many went."""
+        return self._call(self._stub.ClearState, requests.clear_request(session, model)).cleared
+
+    def models(self) -> list[router_pb2.ModelSummary]:
+        return list(self._call(self._stub.ListModels, router_pb2.ListModelsRequest()).models)
+
+    def status(self) -> router_pb2.RouterStatus:
+        return self._call(self._stub.GetStatus, router_pb2.GetStatusRequest())
+
+    def load(self, model: str = "", *, worker: str = "") -> ModelStatus:
+        """This and the four below need the operator's key, if the server has keys."""
+        request = router_pb2.WorkerModelRequest(model=model, worker=worker)
+        return self._call(self._stub.Load, request)
+
+    def activate(self, model: str = "", *, worker: str = "") -> ModelStatus:
+        request = router_pb2.WorkerModelRequest(model=model, worker=worker)
+        return self._call(self._stub.Activate, request)
+
+    def deactivate(self, model: str = "", *, worker: str = "") -> ModelStatus:
+        request = router_pb2.WorkerModelRequest(model=model, worker=worker)
+        return self._call(self._stub.Deactivate, request)
+
+    def unload(self, model: str = "", *, worker: str = "") -> ModelStatus:
+        request = router_pb2.WorkerModelRequest(model=model, worker=worker)
+        return self._call(self._stub.Unload, request)
+
+    def drain(self, worker: str, *, undo: bool = False) -> int:
+        """Takes a worker out of rotation. Returns how many conversations moved to others."""
+        request = router_pb2.DrainRequest(worker=worker, undo=undo)
+        return self._call(self._stub.Drain, request).moved_conversations
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _call(
+        self, method: "grpc.UnaryUnaryMultiCallable[Request, Response]", request: Request
+    ) -> Response:
+        with self._connection.errors():
+            return method(request, **self._connection.arguments)

@@ -1,0 +1,173 @@
+"""Builds requests from plain Python values."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias, TypedDict, Unpack
+
+from layaway.shared import limits
+from layaway.shared.errors import InvalidArgument
+from layaway.v1 import generation_pb2 as pb
+
+
+@dataclass(frozen=True, slots=True)
+class Raw:
+    """Text or token ids to continue as they are, with no chat template."""
+
+    prompt: str | Sequence[int]
+
+
+Messages: TypeAlias = str | Sequence[pb.Message | Mapping[str, Any]]
+"""A conversation. A string is one turn of the user."""
+
+Input: TypeAlias = Messages | Raw | pb.GenerateRequest
+Text: TypeAlias = str | Sequence[int]
+
+
+class Options(TypedDict, total=False):
+    """generation.proto describes each. One left out, or None, takes the model's default."""
+
+    model: str | None
+    session: str | None
+    device: str | None
+    cache_salt: str | None
+
+    max_tokens: int | None
+    min_tokens: int | None
+    stop: str | Sequence[str] | None
+    ignore_eos: bool | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    seed: int | None
+    repeat_penalty: float | None
+    repeat_last_n: int | None
+    frequency_penalty: float | None
+    presence_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    allowed_token_ids: Sequence[int] | None
+    mirostat: int | None
+    mirostat_tau: float | None
+    mirostat_eta: float | None
+    logprobs: bool | None
+    top_logprobs: int | None
+    entropy_control: bool | None
+    entropy_trace: bool | None
+    speculation: bool | None
+
+    json_schema: str | Mapping[str, Any] | None
+    json_object: bool | None
+    regex: str | None
+    choices: Sequence[str] | None
+    gbnf: str | None
+
+    tools: Sequence[pb.Tool | Mapping[str, Any]] | None
+    """As a mapping: `name`, `description`, and `parameters`, a JSON Schema."""
+    tool_choice: Literal["auto", "none", "required"] | str | None
+    """A mode, or the name of the tool that must be called."""
+    parallel_tool_calls: bool | None
+
+
+_PARAMS = pb.Params.DESCRIPTOR.fields_by_name.keys()
+_CONSTRAINTS = pb.Constraint.DESCRIPTOR.fields_by_name.keys()
+_TOOL_MODES = {
+    "auto": pb.TOOL_MODE_AUTO,
+    "none": pb.TOOL_MODE_NONE,
+    "required": pb.TOOL_MODE_REQUIRED,
+}
+
+
+def build_request(input: Input, **options: Unpack[Options]) -> pb.GenerateRequest:
+    """The message that `generate` would send. Given one as input, it adds the options to a copy."""
+    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    if unknown := options.keys() - Options.__optional_keys__:
+        raise TypeError(f"unknown option {min(unknown)!r}")
+    if len(constraints := sorted(given.keys() & _CONSTRAINTS)) > 1:
+        raise InvalidArgument(f"set only one of {' and '.join(constraints)}")
+
+    request = pb.GenerateRequest()
+    if isinstance(input, pb.GenerateRequest):
+        request.CopyFrom(input)
+    elif not isinstance(input, Raw):
+        request.messages.extend(to_messages(input))
+    elif isinstance(input.prompt, str):
+        request.prompt = input.prompt
+    else:
+        request.token_ids.extend(input.prompt)
+    for name, value in given.items():
+        try:
+            request.MergeFrom(_option(name, value))
+        except (TypeError, ValueError) as error:
+            raise InvalidArgument(f"{name}: {error}") from None
+    return request
+
+
+def to_messages(messages: Messages) -> list[pb.Message]:
+    turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+    try:
+        return [turn if isinstance(turn, pb.Message) else _message(turn) for turn in turns]
+    except (TypeError, ValueError, AttributeError) as error:
+        raise InvalidArgument(f"messages: {error}") from None
+
+
+def embed_request(texts: str | Sequence[Text], model: str, device: str) -> pb.EmbedRequest:
+    inputs = [_input(text) for text in ([texts] if isinstance(texts, str) else texts)]
+    return pb.EmbedRequest(model=model, inputs=inputs, device=device)
+
+
+def evaluate_request(text: Text, model: str, device: str) -> pb.EvaluateLogprobsRequest:
+    given = _input(text)
+    return pb.EvaluateLogprobsRequest(
+        model=model, text=given.text, token_ids=given.token_ids, device=device
+    )
+
+
+def clear_request(session: str | None, model: str) -> pb.ClearStateRequest:
+    if session is None:
+        return pb.ClearStateRequest(model=model, all=True)
+    return pb.ClearStateRequest(model=model, session=session)
+
+
+def restore_parts(state: bytes, first: pb.RestoreStateRequest) -> Iterator[pb.RestoreStateRequest]:
+    size = limits.STATE_CHUNK_BYTES
+    first.data = state[:size]
+    yield first
+    for start in range(size, len(state), size):
+        yield pb.RestoreStateRequest(data=state[start : start + size])
+
+
+def _option(name: str, value: Any) -> pb.GenerateRequest:
+    if name == "stop" and isinstance(value, str):
+        value = [value]
+    elif name == "json_schema":
+        value = _json_text(value)
+    elif name == "choices":
+        value = pb.Choices(values=value)
+    elif name == "tools":
+        value = [tool if isinstance(tool, pb.Tool) else _tool(**tool) for tool in value]
+    elif name == "tool_choice":
+        is_mode = value in _TOOL_MODES
+        value = pb.ToolChoice(mode=_TOOL_MODES[value]) if is_mode else pb.ToolChoice(name=value)
+
+    if name in _PARAMS:
+        return pb.GenerateRequest(params=pb.Params(**{name: value}))
+    if name in _CONSTRAINTS:
+        return pb.GenerateRequest(constraint=pb.Constraint(**{name: value}))
+    return pb.GenerateRequest(**{name: value})
+
+
+def _message(fields: Mapping[str, Any]) -> pb.Message:
+    return pb.Message(**fields)
+
+
+def _tool(name: str, description: str = "", parameters: Any = "") -> pb.Tool:
+    return pb.Tool(name=name, description=description, parameters=_json_text(parameters))
+
+
+def _input(text: Text) -> pb.Input:
+    return pb.Input(text=text) if isinstance(text, str) else pb.Input(token_ids=text)
+
+
+def _json_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
