@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 _TIMEOUT_SECONDS = 10
 _WATCH_SECONDS = 0.5
+_ACTIONS_HELP = "load maps it into memory; activate puts it on the device; the others undo those."
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -61,7 +62,7 @@ def status(
 def models(
     action: Annotated[
         Action | None,
-        typer.Argument(help="Cold, load, warm, activate, active; and back.", show_default=False),
+        typer.Argument(metavar="ACTION", help=_ACTIONS_HELP, show_default=False),
     ] = None,
     model: Annotated[
         str, typer.Argument(help="Its name; the first model unless given.", show_default=False)
