@@ -1,0 +1,1 @@
+"""The first tier: a linear classifier that costs a table look-up for each feature."""

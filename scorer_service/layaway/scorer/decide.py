@@ -1,0 +1,74 @@
+"""A routing decision with no server, for `layaway route`."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from layaway.scorer.classes import Classes, Verdict, inquiry_about, laya_verdict
+from layaway.scorer.laya.answers import Answer
+from layaway.scorer.laya.model import Laya
+from layaway.scorer.laya.questions import Question
+from layaway.scorer.laya.source import DownloadFailed
+from layaway.scorer.loading import OFF, load_laya
+from layaway.shared.questions import DEVICE_QUESTION, describe_device
+from layaway.shared.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Decision:
+    device: str
+    request_class: str
+    confidence: float  # In the class.
+    source: str  # The tier that decided the class: size, classifier, laya or none.
+
+
+class Decider:
+    """Loads Laya when it first can matter, and waits for it. A damaged checkpoint is an error.
+
+    With no workers there are no measured speeds, so the device is the one that a rule names, or
+    else Laya's choice, or else the first.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._classes = Classes(settings)
+
+    def decide(self, text: str, devices: Sequence[str]) -> Decision:
+        # An argument that wasn't UTF-8 arrives with surrogates, which no tokenizer takes.
+        text = text.encode(errors="replace").decode()
+        verdict = self._classes.first_verdict(text)
+        question = self._classes.question
+        if verdict.unsure and question and (answer := self._ask(text, question)):
+            verdict = laya_verdict(answer)
+        device = self._ruled(verdict, devices) or self._chosen(text, devices) or devices[0]
+        return Decision(device, verdict.request_class, verdict.confidence, verdict.tier.value)
+
+    def _ruled(self, verdict: Verdict, devices: Sequence[str]) -> str | None:
+        for rule in self._settings.rules:
+            applies = rule.request_class in (None, verdict.request_class)
+            if applies and verdict.confidence >= rule.min_confidence:
+                return rule.device if rule.device in devices else None
+        return None
+
+    def _chosen(self, text: str, devices: Sequence[str]) -> str | None:
+        if len(devices) == 1 and self._settings.policy != "laya":
+            return None
+        candidates = {device: describe_device(device) for device in devices}
+        answer = self._ask(text, Question.choice("device", DEVICE_QUESTION, candidates))
+        return answer.choice if answer else None
+
+    def _ask(self, text: str, question: Question) -> Answer | None:
+        return next(self._laya.ask([inquiry_about(text, question)])) if self._laya else None
+
+    @cached_property
+    def _laya(self) -> Laya | None:
+        if self._settings.laya == OFF:
+            return None
+        try:
+            return load_laya(self._settings)
+        except DownloadFailed as error:
+            log.warning("Laya is unavailable: %s; going on without it", error)
+            return None

@@ -1,0 +1,1 @@
+"""Laya itself: its checkpoints, its input format, its forward pass and its answers."""

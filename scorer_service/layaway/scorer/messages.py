@@ -1,0 +1,116 @@
+"""Between the scorer's protobuf messages and its own types."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from layaway.scorer.classes import Verdict
+from layaway.scorer.laya.answers import Answer
+from layaway.scorer.laya.questions import (
+    MAX_CHOICES,
+    MAX_QUESTIONS,
+    Inquiry,
+    Kind,
+    Option,
+    Question,
+    State,
+    spell,
+)
+from layaway.scorer.runner import LayaState
+from layaway.shared.errors import InvalidArgument
+from layaway.shared.limits import check_size
+from layaway.v1 import scorer_pb2 as pb
+
+_TYPES = {
+    Kind.CHOICE: pb.QUESTION_TYPE_CHOICE,
+    Kind.SCORE: pb.QUESTION_TYPE_SCORE,
+    Kind.NOUL: pb.QUESTION_TYPE_NOUL,
+}
+_KINDS = {number: kind for kind, number in _TYPES.items()}
+
+
+def read_inquiry(request: pb.ScoreRequest) -> Inquiry:
+    check_size("questions", len(request.questions), MAX_QUESTIONS, "entries")
+    state = _read_content(request.state, "state")
+    if state is None:
+        raise InvalidArgument("state is required")
+    return Inquiry(
+        State.of(state),
+        [_read_question(question, index) for index, question in enumerate(request.questions)],
+        request.max_tokens if request.HasField("max_tokens") else None,
+        request.max_question_tokens if request.HasField("max_question_tokens") else None,
+    )
+
+
+def _read_question(question: pb.Question, index: int) -> Question:
+    field = f"questions[{index}]"
+    if question.type not in _KINDS:
+        raise InvalidArgument(f"{field}.type must be choice, score or noul")
+    check_size(f"{field}.options", len(question.options), MAX_CHOICES, "entries")
+    instructions = _read_content(question.instructions, f"{field}.instructions")
+    options = []
+    for place, option in enumerate(question.options):
+        description = _read_content(option.description, f"{field}.options[{place}].description")
+        options.append(Option(option.label, None if description is None else spell(description)))
+    return Question(
+        question.id or str(index),
+        _KINDS[question.type],
+        "" if instructions in (None, [], {}) else spell(instructions),
+        tuple(options),
+        tuple(question.option_order),
+    )
+
+
+def _read_content(content: pb.Content, field: str) -> Any:
+    """The value, with None for JSON's null and for no content."""
+    if not content.HasField("json"):
+        return content.text if content.HasField("text") else None
+    try:
+        value = json.loads(content.json)
+        spell(value).encode()  # JSON can escape half of a surrogate pair, which isn't text.
+    except (ValueError, RecursionError) as error:
+        raise InvalidArgument(f"{field}.json is not valid JSON text: {error}") from None
+    return value
+
+
+def score_response(model: str, answers: Sequence[Answer]) -> pb.ScoreResponse:
+    return pb.ScoreResponse(
+        answers=map(_write_answer, answers),
+        model=model,
+        input_tokens=sum(len(answer.prompt.ids) for answer in answers),
+        state_tokens=answers[0].prompt.state_tokens if answers else 0,
+    )
+
+
+def _write_answer(answer: Answer) -> pb.Answer:
+    prompt = answer.prompt
+    kind = prompt.question.kind
+    return pb.Answer(
+        id=prompt.question.id,
+        type=_TYPES[kind],
+        choice=answer.choice if kind is Kind.CHOICE else None,
+        score=answer.expected_level if kind is Kind.SCORE else None,
+        noul=answer.expected_level if kind is Kind.NOUL else None,
+        probabilities=answer.probabilities.tolist(),
+        confidence=answer.confidence,
+        answer_confidence=answer.answer_confidence,
+        act_probability=answer.act_probability,
+        usage=pb.AnswerUsage(
+            input_tokens=len(prompt.ids),
+            state_tokens_dropped=prompt.state_tokens_dropped,
+            distinct_options=prompt.distinct_options,
+            tokens_per_option=prompt.tokens_per_option,
+        ),
+    )
+
+
+def classify_response(verdict: Verdict, cached: bool, laya: LayaState) -> pb.ClassifyResponse:
+    return pb.ClassifyResponse(
+        request_class=verdict.request_class,
+        confidence=verdict.confidence,
+        probabilities=[pb.ClassProbability(name=name, probability=p) for name, p in verdict.odds],
+        tier=f"CLASS_TIER_{verdict.tier.name}",
+        cached=cached,
+        unsure=verdict.unsure,
+        laya_state=f"LAYA_STATE_{laya.name}",
+    )

@@ -1,0 +1,45 @@
+"""The scorer as a server. It is ready as soon as its first tier is; Laya loads behind it."""
+
+from functools import partial
+
+import grpc
+
+from layaway.scorer.cascade import Cascade
+from layaway.scorer.classes import Classes
+from layaway.scorer.loading import OFF, load_laya
+from layaway.scorer.runner import Runner
+from layaway.scorer.servicer import ScorerServicer
+from layaway.shared.callers import InternalGate
+from layaway.shared.server import OnListening, run
+from layaway.shared.service import Service
+from layaway.shared.settings import Settings
+from layaway.v1 import scorer_pb2, scorer_pb2_grpc
+
+
+def serve(
+    settings: Settings, on_listening: OnListening | None = None, *, on_demand: bool = False
+) -> None:
+    """With `on_demand`, Laya isn't downloaded or loaded until it can change an answer."""
+    run(partial(Scorer, settings, on_demand), settings, on_listening)
+
+
+class Scorer(Service):
+    grpc_name = scorer_pb2.DESCRIPTOR.services_by_name["ScorerService"].full_name
+
+    def __init__(self, settings: Settings, on_demand: bool) -> None:
+        self.gate = InternalGate(settings)
+        classes = Classes(settings)
+        self._runner = Runner(None if settings.laya == OFF else partial(load_laya, settings))
+        self._servicer = ScorerServicer(Cascade(classes, self._runner), self._runner)
+        always_needed = settings.policy == "laya" or classes.classifier is None
+        self._loads_at_start = always_needed or not on_demand
+
+    def register(self, server: grpc.aio.Server) -> None:
+        scorer_pb2_grpc.add_ScorerServiceServicer_to_server(self._servicer, server)
+
+    async def start(self) -> None:
+        if self._loads_at_start:
+            self._runner.start()
+
+    async def close(self) -> None:
+        await self._runner.close()

@@ -1,0 +1,56 @@
+"""ScorerService."""
+
+import asyncio
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from layaway.scorer import messages, metrics
+from layaway.scorer.cascade import Cascade
+from layaway.scorer.runner import Runner
+from layaway.shared.callers import current_caller
+from layaway.shared.errors import LayawayError
+from layaway.v1 import scorer_pb2 as pb
+from layaway.v1.scorer_pb2_grpc import ScorerServiceServicer
+
+_DEFAULT_WAIT_MS = 1000
+
+
+class ScorerServicer(ScorerServiceServicer):
+    def __init__(self, cascade: Cascade, runner: Runner) -> None:
+        self._cascade = cascade
+        self._runner = runner
+
+    async def Score(self, request: pb.ScoreRequest, context: Any) -> pb.ScoreResponse:
+        with _measured("score"):
+            inquiry = await asyncio.to_thread(messages.read_inquiry, request)
+            laya = await self._runner.loaded()
+            return messages.score_response(laya.name, await self._runner.ask(inquiry))
+
+    async def Classify(self, request: pb.ClassifyRequest, context: Any) -> pb.ClassifyResponse:
+        with _measured("classify"):
+            wait_ms = request.laya_wait_ms if request.HasField("laya_wait_ms") else _DEFAULT_WAIT_MS
+            tenant = current_caller.get().tenant
+            verdict, cached = await self._cascade.classify(request.text, wait_ms / 1000, tenant)
+            metrics.DECISIONS.labels(verdict.request_class, verdict.tier).inc()
+            metrics.CACHE_HITS.inc(cached)
+            return messages.classify_response(verdict, cached, self._runner.state)
+
+
+@contextmanager
+def _measured(method: str) -> Iterator[None]:
+    started = time.perf_counter()
+    outcome = "internal"
+    try:
+        yield
+        outcome = "ok"
+        metrics.SCORING.labels(method).observe(time.perf_counter() - started)
+    except LayawayError as error:
+        outcome = error.code.name.lower()
+        raise
+    except asyncio.CancelledError:
+        outcome = "cancelled"
+        raise
+    finally:
+        metrics.REQUESTS.labels(method, outcome).inc()

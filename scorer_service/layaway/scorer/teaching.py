@@ -1,0 +1,100 @@
+"""What `layaway scorer train` and `layaway scorer eval` do."""
+
+from collections.abc import Collection, Sequence
+from difflib import get_close_matches
+from pathlib import Path
+
+import numpy as np
+from rich.console import Console
+from rich.progress import track
+
+from layaway.scorer.classes import Classes, class_question, inquiry_about
+from layaway.scorer.classifier.embeddings import NOT_PRETRAINED, load_pretrained
+from layaway.scorer.classifier.examples import Example, fold_label, read_examples
+from layaway.scorer.classifier.report import Report
+from layaway.scorer.classifier.training import train
+from layaway.scorer.loading import load_laya
+from layaway.shared.errors import ConfigurationError, FailedPrecondition, InvalidArgument
+from layaway.shared.questions import LONG_DOC, LONG_DOC_CHARACTERS
+from layaway.shared.settings.scorer import ScorerSettings
+
+
+def train_classifier(
+    files: Sequence[Path],
+    output: Path,
+    settings: ScorerSettings,
+    *,
+    encoding: str | None = None,
+    pretrained: bool = False,
+) -> Report:
+    """Write a classifier to `output`, and report how it did in cross-validation."""
+    if output.is_dir() or not output.parent.is_dir():
+        raise InvalidArgument(f"--output {output} must name a file in a folder that exists")
+    if output.exists() and any(file.exists() and output.samefile(file) for file in files):
+        raise InvalidArgument(f"--output {output} is one of the training files")
+    examples = _read(files, encoding)
+    labels = _labels(examples, settings.classes, settings)
+    if unused := [name for name in settings.classes if name not in labels]:
+        raise InvalidArgument(f"class {unused[0]!r} of the configuration has no example")
+    texts = [example.text for example in examples]
+    trained = train(texts, labels, load_pretrained() if pretrained else NOT_PRETRAINED)
+    trained.classifier.save(output)
+    classes = trained.classifier.classes
+    return Report(classes, labels, trained.held_out, settings.classifier_confidence)
+
+
+def evaluate_classifier(
+    files: Sequence[Path], settings: ScorerSettings, *, encoding: str | None = None
+) -> Report:
+    """Report on the tiers in front of Laya, as the scorer would run them."""
+    classes = Classes(settings)
+    if classes.classifier is None:
+        raise ConfigurationError("classes has no first tier yet; train one, and give --classifier")
+    names = list(classes.classifier.classes)
+    examples = _read(files, encoding)
+    if classes.has_size_gate and any(
+        example.label == LONG_DOC or len(example.text) >= LONG_DOC_CHARACTERS
+        for example in examples
+    ):
+        names.append(LONG_DOC)
+    labels = _labels(examples, names, settings)
+    odds = (dict(classes.first_verdict(example.text).odds) for example in examples)
+    probabilities = np.array([[each.get(name, 0.0) for name in names] for each in odds])
+    return Report(names, labels, probabilities, settings.classifier_confidence)
+
+
+def _read(files: Sequence[Path], encoding: str | None) -> list[Example]:
+    return [example for file in files for example in read_examples(file, encoding)]
+
+
+def _labels(
+    examples: Sequence[Example], known: Collection[str], settings: ScorerSettings
+) -> list[str]:
+    """Each example's class, spelt as in `known` if that has any. Laya labels those with none."""
+    spellings = {fold_label(name): name for name in known}
+
+    def spell(label: str, place: str) -> str:
+        if known and fold_label(label) not in spellings:
+            nearest = get_close_matches(label, spellings, n=1)
+            hint = f"; did you mean {spellings[nearest[0]]!r}?" if nearest else ""
+            raise InvalidArgument(f"{place}: {label!r} is not one of {', '.join(known)}{hint}")
+        return spellings.get(fold_label(label), label)
+
+    labels = {each: spell(each.label, each.place) for each in examples if each.label}
+    if unlabelled := [each for each in examples if each.label is None]:
+        for each, label in zip(unlabelled, _ask_laya(unlabelled, settings), strict=True):
+            labels[each] = spell(label, each.place)
+    return [labels[each] for each in examples]
+
+
+def _ask_laya(examples: Sequence[Example], settings: ScorerSettings) -> list[str]:
+    try:
+        laya = load_laya(settings)
+    except FailedPrecondition as error:
+        raise FailedPrecondition(
+            f"{examples[0].place} has no label, and Laya can't give it one: {error}"
+        ) from None
+    question = class_question(settings)
+    answers = laya.ask(inquiry_about(example.text, question) for example in examples)
+    console = Console(stderr=True)
+    return [a.choice for a in track(answers, "Laya is labelling", len(examples), console=console)]
