@@ -40,6 +40,15 @@ def model_name(file: str) -> str:
     return _QUANT_IN_NAME.sub("", _stem(file))
 
 
+def downloaded_copy(repository: str) -> Path | None:
+    """The folder with whatever has been downloaded of a repository's main branch."""
+    try:
+        folder = HfApi().snapshot_download(repository, local_files_only=True, allow_patterns=[])
+    except (OSError, errors.HFValidationError):
+        return None
+    return Path(str(folder))
+
+
 def _stem(file: str) -> str:
     return SPLIT_SUFFIX.sub("", PurePosixPath(file).name).removesuffix(".gguf")
 
@@ -51,10 +60,7 @@ def _quant(file: str) -> str:
 
 @dataclass(frozen=True)
 class Repository:
-    """One commit of a repository, so that its files belong together."""
-
     name: str
-    commit: str
     files: tuple[str, ...]
     offline_copy: Path | None = None
     """What was downloaded earlier, when the hub can't be reached."""
@@ -64,14 +70,12 @@ class Repository:
         try:
             with _explained(name):
                 info = HfApi().model_info(name, timeout=_LISTING_TIMEOUT_SECONDS)
-        except Unavailable as unavailable:
-            try:
-                copy = Path(str(HfApi().snapshot_download(name, local_files_only=True)))
-            except OSError:
-                raise unavailable from unavailable.__cause__
+        except Unavailable:
+            if (copy := downloaded_copy(name)) is None:
+                raise
             files = (path.relative_to(copy).as_posix() for path in copy.rglob("*"))
-            return cls(name, copy.name, tuple(files), copy)
-        return cls(name, info.sha or "main", tuple(file.rfilename for file in info.siblings or ()))
+            return cls(name, tuple(files), copy)
+        return cls(name, tuple(file.rfilename for file in info.siblings or ()))
 
     @property
     def has_safetensors(self) -> bool:
@@ -121,17 +125,16 @@ class Repository:
         """The configuration and the tokenizer. Returns their folder."""
         return self._download([file for file in self.files if file in _SETTINGS])
 
-    def download_weights(self) -> Path:
-        return self._download([file for file in self.files if _WEIGHTS.fullmatch(file)])
+    def download_checkpoint(self) -> Path:
+        """The settings and the weights, from one commit."""
+        return self._download([f for f in self.files if f in _SETTINGS or _WEIGHTS.fullmatch(f)])
 
     def _download(self, files: list[str]) -> Path:
         if self.offline_copy:
             return self.offline_copy
         with _explained(self.name):
             patterns = [escape(file) for file in files]
-            folder = HfApi().snapshot_download(
-                self.name, revision=self.commit, allow_patterns=patterns
-            )
+            folder = HfApi().snapshot_download(self.name, allow_patterns=patterns)
         return Path(str(folder))
 
 
@@ -154,4 +157,5 @@ def _explained(repository: str) -> Iterator[None]:
             ) from error
         raise Unavailable(f"can't download {repository}: the hub answers {status}") from error
     except (httpx2.HTTPError, errors.LocalEntryNotFoundError, ConnectionError) as error:
-        raise Unavailable(f"can't download {repository} from the hub: {error}") from error
+        cause = error.__cause__ or error
+        raise Unavailable(f"can't download {repository} from the hub: {cause}") from error

@@ -5,7 +5,7 @@ from pathlib import Path
 from layaway.shared.errors import FailedPrecondition, NotFound
 from layaway.worker.models import fingerprints, hub, quants
 from layaway.worker.models.cache import Entry, Stamp, replacing, stamps
-from layaway.worker.models.conversion.llama import Conversion
+from layaway.worker.models.conversion.llama import check_convertible, convert
 from layaway.worker.models.conversion.quantizer import quantize
 from layaway.worker.models.describing import describe
 from layaway.worker.models.header import split_parts
@@ -23,7 +23,7 @@ def prepare(source: Source, quant: str, entry: Entry) -> ModelFile:
             _require_weights(path)
             # The folder's own stamp changes when a file is added to it.
             inputs = stamps([path, *filter(_is_checkpoint_file, path.iterdir())])
-            _convert(Conversion(path, str(path)), quant, entry.gguf)
+            _convert(path, str(path), quant, entry.gguf)
             return _record(entry, entry.gguf, inputs)
         case HubModel():
             return _from_hub(source, quant, entry)
@@ -41,9 +41,8 @@ def _from_hub(source: HubModel, quant: str, entry: Entry) -> ModelFile:
     quant = (source.tag or quant).lower()
     quants.check_quant(quant)
     # The small files come first, so that a model is refused before its weights are downloaded.
-    conversion = Conversion(repository.download_settings(), source.repository)
-    repository.download_weights()
-    _convert(conversion, quant, entry.gguf)
+    check_convertible(repository.download_settings(), source.repository)
+    _convert(repository.download_checkpoint(), source.repository, quant, entry.gguf)
     return _record(entry, entry.gguf, [])
 
 
@@ -59,15 +58,15 @@ def _require_weights(folder: Path) -> None:
     raise NotFound(f"the folder {folder} has no safetensors and no GGUF")
 
 
-def _convert(conversion: Conversion, quant: str, target: Path) -> None:
+def _convert(folder: Path, name: str, quant: str, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     with replacing(target) as partial:
         if quant in quants.DIRECT:
-            conversion.write(partial, quant)
+            convert(folder, name, partial, quant)
             return
         unquantized = target.with_suffix(".f16.partial")
         try:
-            conversion.write(unquantized, "f16")
+            convert(folder, name, unquantized, "f16")
             quantize(unquantized, partial, quant)
         finally:
             unquantized.unlink(missing_ok=True)

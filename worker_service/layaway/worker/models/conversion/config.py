@@ -26,14 +26,20 @@ class Rope(BaseModel):
     high_freq_factor: PositiveFloat = 4.0
     original_max_position_embeddings: PositiveInt = 8192
 
-    def slowdown(self, head_dim: int) -> NDArray[np.float32]:
-        """What Llama 3's scaling divides each frequency by.
+    def frequencies(self, head_dim: int) -> NDArray[np.float64]:
+        """Radians a token, for each pair of a head's elements, before scaling."""
+        return np.asarray(self.rope_theta ** -(np.arange(0, head_dim, 2) / head_dim), np.float64)
 
-        Pairs that turned often within the original context keep their speed, those that hardly
-        turned are slowed by `factor`, and the rest are blended.
+    def slowdown(self, head_dim: int) -> NDArray[np.float32]:
+        """What scaling divides each frequency by.
+
+        In Llama 3's, pairs that turned often within the original context keep their speed, those
+        that hardly turned are slowed by `factor`, and the rest are blended.
         """
-        frequencies = self.rope_theta ** -(np.arange(0, head_dim, 2) / head_dim)
-        turns = self.original_max_position_embeddings * frequencies / math.tau
+        if self.rope_type != "llama3":
+            factor = self.factor if self.rope_type == "linear" else 1
+            return np.full(head_dim // 2, factor, np.float32)
+        turns = self.original_max_position_embeddings * self.frequencies(head_dim) / math.tau
         kept = np.interp(turns, [self.low_freq_factor, self.high_freq_factor], [0, 1])
         return np.asarray(1 / (kept + (1 - kept) / self.factor), np.float32)
 

@@ -1,6 +1,7 @@
 """Writes a Llama checkpoint as a GGUF, with one tensor in memory at a time."""
 
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -43,34 +44,24 @@ class Weight:
         return GGMLQuantizationType.F16 if self.shape[-1] % block_elements else kind
 
 
-class Conversion:
-    """Refuses a model on its settings alone where it can: the weights are only read by `write`."""
+def check_convertible(folder: Path, name: str) -> None:
+    """Refuses what can be refused without the weights. Errors call the model `name`."""
+    with refusing(name):
+        read_vocabulary(folder, read_config(folder).vocab_size)
 
-    def __init__(self, folder: Path, name: str) -> None:
-        self._folder = folder
-        self._name = name
-        with refusing(name):
-            self._config = read_config(folder)
-            self._vocabulary = read_vocabulary(folder, self._config.vocab_size)
 
-    def write(self, path: Path, quant: str) -> None:
-        writer = GGUFWriter(path, "llama")
-        try:
-            with refusing(self._name):
-                self._write(writer, quant)
-        finally:
-            writer.close()
-
-    def _write(self, writer: GGUFWriter, quant: str) -> None:
-        config = self._config
-        tensors = read_tensors(self._folder)
+def convert(folder: Path, name: str, target: Path, quant: str) -> None:
+    with refusing(name), closing(GGUFWriter(target, "llama")) as writer:
+        config = read_config(folder)
+        vocabulary = read_vocabulary(folder, config.vocab_size)
+        tensors = read_tensors(folder)
         weights = match_weights(config, tensors)
 
         writer.add_file_type(_FILE_TYPES[quant])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         writer.add_string(fingerprints.SOURCE_KEY, fingerprints.of_checkpoint(tensors))
         _add_hyperparameters(writer, config)
-        self._vocabulary.add_to(writer)
+        vocabulary.add_to(writer)
 
         for weight in weights:
             _declare(writer, weight.target, weight.shape, weight.stored_as(quant))
@@ -83,7 +74,7 @@ class Conversion:
         writer.write_ti_data_to_file()
 
         total = sum(tensors[weight.source].size_bytes for weight in weights)
-        with progress(f"Converting {Path(self._name).name} to {quant}", total) as advance:
+        with progress(f"Converting {Path(name).name} to {quant}", total) as advance:
             for weight in weights:
                 writer.write_tensor_data(_encode(weight, tensors[weight.source], quant))
                 advance(tensors[weight.source].size_bytes)

@@ -40,7 +40,7 @@ def _main(source: str, target: str, quant: str) -> int:
     params = llama_cpp.llama_model_quantize_default_params()
     params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{quant.upper()}")
     paths = os.fsencode(source), os.fsencode(target)
-    return llama_cpp.llama_model_quantize(*paths, ctypes.pointer(params))
+    return int(llama_cpp.llama_model_quantize(*paths, ctypes.pointer(params)))
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from layaway.worker.models.conversion.checkpoint import Inexact, read_json
 
 Json = dict[str, Any]
 
-_LLAMA_3_PATTERN = (
+LLAMA_3_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
@@ -36,7 +36,7 @@ _FAMILIES = (
         [
             {
                 "type": "Split",
-                "pattern": {"Regex": _LLAMA_3_PATTERN},
+                "pattern": {"Regex": LLAMA_3_PATTERN},
                 "behavior": "Isolated",
                 "invert": False,
             },
@@ -116,7 +116,7 @@ def read_special_tokens(folder: Path, tokenizer: Json) -> SpecialTokens:
 
     def candidates(role: str) -> list[int]:
         name = names.get(f"{role}_token")
-        found = [ids.get(name["content"] if isinstance(name, dict) else name)]
+        found: list[Any] = [ids.get(name["content"] if isinstance(name, dict) else name)]
         for config in configs:
             listed = config.get(f"{role}_token_id")
             found += listed if isinstance(listed, list) else [listed]
@@ -141,12 +141,13 @@ def read_chat_templates(folder: Path) -> dict[str, str]:
     return {entry["name"]: entry["template"] for entry in templates or ()}
 
 
-def _steps(component: Json | None, key: str) -> list[Json]:
+def pipeline_steps(component: Json | None, key: str) -> list[Json]:
+    """One stage of tokenizer.json as a flat list. `key` is what its sequences call their steps."""
     if component is None:
         return []
     if component["type"] != "Sequence":
         return [component]
-    return [step for child in component[key] for step in _steps(child, key)]
+    return [step for child in component[key] for step in pipeline_steps(child, key)]
 
 
 def _family(tokenizer: Json) -> str:
@@ -156,19 +157,17 @@ def _family(tokenizer: Json) -> str:
     for option in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"):
         if model.get(option):
             raise Inexact(f"its tokenizer sets {option}")
-    if normalizers := _steps(tokenizer.get("normalizer"), "normalizers"):
+    if normalizers := pipeline_steps(tokenizer.get("normalizer"), "normalizers"):
         raise Inexact(f"its tokenizer has the normalizer {normalizers[0]['type']}")
 
-    steps = _steps(tokenizer.get("pre_tokenizer"), "pretokenizers")
+    steps = pipeline_steps(tokenizer.get("pre_tokenizer"), "pretokenizers")
     for step in steps:
         if step["type"] == "ByteLevel":
             step.pop("trim_offsets", None)  # It moves offsets, and changes no token.
             step.setdefault("use_regex", True)
+    ignores_merges = bool(model.get("ignore_merges"))
     for family in _FAMILIES:
-        if (steps, bool(model.get("ignore_merges"))) == (
-            family.pre_tokenizers,
-            family.ignore_merges,
-        ):
+        if steps == family.pre_tokenizers and ignores_merges == family.ignore_merges:
             return family.name
     kinds = " + ".join(step["type"] for step in steps) or "none"
     raise Inexact(f"its pre-tokenizer ({kinds}) isn't that of GPT-2, SmolLM or Llama 3")
@@ -192,7 +191,7 @@ def _tokens(tokenizer: Json, size: int) -> tuple[list[str], list[TokenType]]:
 def _prefix(tokenizer: Json) -> list[int]:
     """The tokens that the post-processor puts before a text: none, or one."""
     prefix: list[int] = []
-    for step in _steps(tokenizer.get("post_processor"), "processors"):
+    for step in pipeline_steps(tokenizer.get("post_processor"), "processors"):
         match step:
             case {"type": "ByteLevel"} | {"single": [{"Sequence": _}]}:
                 pass

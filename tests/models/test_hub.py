@@ -1,0 +1,168 @@
+import shutil
+import socket
+
+import pytest
+from huggingface_hub import constants
+
+from layaway.shared.errors import FailedPrecondition, NotFound, Unavailable
+from layaway.worker.models import fetch
+from layaway.worker.models.hub import model_name
+from layaway.worker.models.tokenizer_folder import fetch_tokenizer
+from tests.support import ggufs
+from tests.support.checkpoints import write_checkpoint
+from tests.support.hub import Hub
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    resolve = socket.getaddrinfo
+
+    def loopback_only(host, *arguments, **options):
+        assert host == "127.0.0.1", f"a request to {host} would miss the test's hub"
+        return resolve(host, *arguments, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", loopback_only)
+    with Hub() as hub:
+        # The client has already read its environment.
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        yield hub
+
+
+@pytest.fixture
+def publish(hub, tmp_path):
+    def publish(*names):
+        files = {
+            name: ggufs.write_llama(tmp_path / f"{seed}.gguf", seed)
+            for seed, name in enumerate(names)
+        }
+        hub.publish("acme/tiny-GGUF", files)
+
+    return publish
+
+
+def test_a_tag_downloads_that_file_alone_and_only_once(hub, publish):
+    publish("tiny-Q4_K.gguf", "tiny-Q4_K_M.gguf", "tiny-Q8_0.gguf", "mmproj-tiny-Q4_K.gguf")
+
+    model = fetch("acme/tiny-GGUF:q4_k")
+
+    assert hub.downloads == [model.path.name] == ["tiny-Q4_K.gguf"]
+    hub.requests.clear()
+    assert fetch("acme/tiny-GGUF:Q4_K") == model
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize(
+    ("names", "chosen"),
+    [
+        (["tiny.f16.gguf", "tiny.q4_k_m.gguf", "tiny.q8_0.gguf"], "tiny.q8_0.gguf"),
+        (["tiny.f16.gguf", "tiny.q4_k_m.gguf"], "tiny.q4_k_m.gguf"),
+        (["mmproj-f16.gguf", "model.gguf"], "model.gguf"),
+    ],
+)
+def test_with_no_tag_the_usual_file_is_taken(publish, names, chosen):
+    publish(*names)
+
+    assert fetch("acme/tiny-GGUF").path.name == chosen
+
+
+def test_a_tag_that_is_absent_or_ambiguous_lists_the_choices(publish):
+    publish("big-Q8_0.gguf", "small-Q8_0.gguf", "small-F16.gguf")
+
+    with pytest.raises(NotFound, match=r"no Q2_K GGUF.*F16, Q8_0"):
+        fetch("acme/tiny-GGUF:Q2_K")
+    with pytest.raises(FailedPrecondition, match=r"big-Q8_0\.gguf, small-Q8_0\.gguf"):
+        fetch("acme/tiny-GGUF:Q8_0")
+    assert fetch("acme/tiny-GGUF:big-Q8_0.gguf").path.name == "big-Q8_0.gguf"
+
+
+def test_quantizations_of_one_model_share_a_source_fingerprint(publish):
+    publish("small-Q8_0.gguf", "small-F16.gguf", "big-Q4_0.gguf")
+
+    q8, f16, big = (fetch(f"acme/tiny-GGUF:{tag}") for tag in ("Q8_0", "F16", "Q4_0"))
+
+    assert q8.fingerprint != f16.fingerprint
+    # Saved states hold this value: its definition may never change.
+    assert q8.source_fingerprint == f16.source_fingerprint == "af367fcd63ae3b82955a2fa1815262a5"
+    assert big.source_fingerprint != q8.source_fingerprint
+
+
+@pytest.mark.parametrize(
+    "file",
+    [
+        "Tiny-3.2-1B-Q4_K_M.gguf",
+        "Tiny-3.2-1B.IQ4_XS.gguf",
+        "Tiny-3.2-1B-UD-Q4_K_XL.gguf",
+        "Tiny-3.2-1B_fp16.gguf",
+        "BF16/Tiny-3.2-1B-BF16-00001-of-00002.gguf",
+    ],
+)
+def test_a_files_name_is_told_from_its_quantization(file):
+    assert model_name(file) == "Tiny-3.2-1B"
+
+
+def test_every_part_of_a_split_model_is_downloaded(hub, tmp_path):
+    ggufs.write_llama(tmp_path / "tiny-F32.gguf", tensors_per_part=8)
+    hub.publish("acme/split", {f"F32/{path.name}": path for path in tmp_path.glob("*.gguf")})
+
+    model = fetch("acme/split:F32")
+
+    assert model.path.name == "tiny-F32-00001-of-00003.gguf"
+    assert (len(hub.downloads), model.parameters) == (3, 279_168)
+
+
+def test_safetensors_convert_as_they_would_from_a_folder(hub, tmp_path):
+    folder = write_checkpoint(tmp_path / "tiny", shards=2)
+    (folder / "pytorch_model.bin").write_text("the same weights again")
+    hub.publish("acme/tiny", folder)
+
+    assert fetch("acme/tiny").fingerprint == fetch(str(folder)).fingerprint
+    assert fetch("acme/tiny:F16").quantization == "F16"
+    assert "pytorch_model.bin" not in hub.downloads
+
+
+def test_a_model_that_cannot_be_converted_is_refused_before_its_weights_come(hub, tmp_path):
+    hub.publish("acme/gemma", write_checkpoint(tmp_path / "g", architectures=["GemmaForCausalLM"]))
+
+    with pytest.raises(FailedPrecondition, match=r"acme/gemma.*GemmaForCausalLM"):
+        fetch("acme/gemma")
+    assert "model.safetensors" not in hub.downloads
+
+
+def test_unknown_empty_and_gated_repositories_say_what_to_do(hub, publish):
+    publish("tiny-Q8_0.gguf")
+    hub.gated.add("acme/tiny-GGUF")
+    hub.publish("acme/empty", {})
+
+    with pytest.raises(NotFound, match=r"acme/nothing.*404"):
+        fetch("acme/nothing")
+    with pytest.raises(NotFound, match="no GGUF and no safetensors"):
+        fetch("acme/empty")
+    with pytest.raises(FailedPrecondition, match=r"gated.*HF_TOKEN"):
+        fetch("acme/tiny-GGUF")
+
+
+def test_what_was_downloaded_serves_when_the_hub_is_down(hub, publish, tmp_path, cache):
+    publish("tiny-Q8_0.gguf", "tiny-F16.gguf")
+    hub.publish("acme/tiny", write_checkpoint(tmp_path / "tiny"))
+    published, converted = fetch("acme/tiny-GGUF"), fetch("acme/tiny")
+    hub.stop()
+    shutil.rmtree(cache)
+
+    assert (fetch("acme/tiny-GGUF"), fetch("acme/tiny")) == (published, converted)
+    with pytest.raises(Unavailable, match="acme/other"):
+        fetch("acme/other")
+
+
+def test_a_tokenizer_comes_without_its_weights_and_only_once(hub, tmp_path):
+    hub.publish("acme/tiny", write_checkpoint(tmp_path / "tiny"))
+
+    folder = fetch_tokenizer("acme/tiny")
+
+    assert sorted(hub.downloads) == ["config.json", "tokenizer.json", "tokenizer_config.json"]
+    hub.requests.clear()
+    assert (fetch_tokenizer("acme/tiny"), hub.requests) == (folder, [])
