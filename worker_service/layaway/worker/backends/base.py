@@ -54,6 +54,11 @@ class Facts:
     capabilities: frozenset[Capability] = frozenset()
     pooling: Pooling = Pooling.MEAN
 
+    @property
+    def required_bytes(self) -> int:
+        """The weights, and the KV of one full context."""
+        return self.weight_bytes + self.context * self.kv_token_bytes
+
 
 @dataclass(frozen=True)
 class Geometry:

@@ -1,0 +1,1 @@
+"""Measurements, most beside a peer. `python -m benchmarks [NAME]...` runs them."""

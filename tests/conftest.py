@@ -1,0 +1,26 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def smol():
+    """The path of SmolLM2-135M-Instruct as Q8_0. The first run downloads and converts it."""
+    from layaway.worker.models import fetch
+
+    return fetch("HuggingFaceTB/SmolLM2-135M-Instruct").path
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    """The path of a seeded GGUF that runs in microseconds and writes nonsense."""
+    from tests.support.ggufs import write_llama
+
+    return write_llama(tmp_path_factory.mktemp("models") / "tiny.gguf")

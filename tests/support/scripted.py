@@ -1,0 +1,254 @@
+"""A backend that does as it is told: for exact tokens, set speeds and faults.
+
+`scripted(**options)` is a model's table of settings. Its vocabulary is ToyVocabulary: bytes, a few
+words, and ChatML. What it writes depends only on the sequence, as a real model's does:
+
+- After a prompt with `say(TEXT)` in it, TEXT and then its end token. TEXT can't contain `)`;
+  `say{{TEXT}}` can.
+- With the option `logits` ({"a": 1.0, ...}), that distribution at every position.
+- Otherwise, letters that are a hash of every token so far, without end. A wrong cache shows.
+
+`die(N)`, `hang(N)` or `fail(N)` in a prompt makes the process exit, the step never return, or the
+backend raise, once the reply has N bytes. With the option `once` (a path), only the first does.
+While the file of the option `fault_file` holds one of those words, every step does it.
+
+It asserts the limits of its geometry, which llama.cpp would abort on.
+"""
+
+import os
+import re
+import threading
+import time
+import zlib
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from layaway.shared.errors import FailedPrecondition, LayawayError
+from layaway.worker.backends.base import Capability, Facts, Geometry
+from tests.support.vocabulary import WORDS, ToyVocabulary
+
+_ORDER = re.compile(rb"say\(([^)]*)\)|say\{\{(.*?)\}\}(?!\})|(die|hang|fail)\((\d+)\)", re.DOTALL)
+_OPENING = b"<|im_start|>assistant\n"
+_LIKELY = 50.0
+
+
+def scripted(source="scripted", ctx=2048, slots=None, settings=None, **options):
+    """Models of one `source` have the same fingerprint. `settings` are further model settings."""
+    table = {"source": source, "backend": f"{__name__}:ScriptedBackend", "ctx": ctx}
+    return table | ({"slots": slots} if slots else {}) | (settings or {}) | {"options": options}
+
+
+@dataclass
+class Options:
+    step_seconds: float = 0
+    token_seconds: float = 0
+    """A step takes step_seconds, and this for each of its tokens."""
+    load_seconds: float = 0
+    weight_bytes: int = 1 << 20
+    token_bytes: int = 4
+    """The size of saved state, and of the KV cache, for each token."""
+    lacks: list = field(default_factory=list)
+    """Names of capabilities."""
+    recurrent: bool = False
+    refuses_device: str = ""
+    """Activation fails for this reason."""
+    logits: dict = field(default_factory=dict)
+    words: tuple = WORDS
+    once: str = ""
+    fault_file: str = ""
+    journal: str = ""
+    """A file that gets a line `SOURCE load|activate|deactivate|unload` for each transition."""
+
+
+class ScriptedBackend:
+    def __init__(self, settings, device=None):
+        self.settings = settings
+        self.options = Options(**settings.options)
+        self.vocabulary = ToyVocabulary(self.options.words)
+        self.loaded = False
+
+    def inspect(self):
+        options = self.options
+        lacks = [*options.lacks, "speculation" if options.recurrent else "hidden_state"]
+        return Facts(
+            format="script",
+            architecture="scripted",
+            parameters=0,
+            quantization="none",
+            context=self.settings.ctx,
+            slots=self.settings.slots or 4,
+            weight_bytes=options.weight_bytes,
+            kv_token_bytes=options.token_bytes,
+            fingerprint=self.settings.source,
+            source_fingerprint=self.settings.source,
+            capabilities=frozenset(each for each in Capability if each.name.lower() not in lacks),
+        )
+
+    def load(self):
+        if not self.loaded:
+            self.note("load")
+        self.loaded = True
+        return self.vocabulary
+
+    def activate(self, memory):
+        time.sleep(self.options.load_seconds)
+        if self.options.refuses_device:
+            raise FailedPrecondition(self.options.refuses_device)
+        self.note("activate")
+        facts = self.inspect()
+        geometry = Geometry(
+            cells=self.settings.kv_tokens or facts.context * facts.slots,
+            sequences=2 * (facts.slots + 1),
+            batch=max(self.settings.batch, facts.slots),
+            outputs=max(min(128, self.settings.batch), facts.slots),
+            state_format="scripted",
+            device_bytes=facts.required_bytes,
+        )
+        return ScriptedContext(self, geometry)
+
+    def unload(self):
+        self.note("unload")
+        self.loaded = False
+
+    def note(self, event):
+        if self.options.journal:
+            with Path(self.options.journal).open("a") as journal:
+                print(self.settings.source, event, file=journal)
+
+
+@dataclass(eq=False, slots=True)
+class Cell:
+    """A token in the cache. Sequences that share a prefix hold the same objects."""
+
+    token: int
+    digest: int
+    end: int
+    """The length in bytes of the sequence's text, up to here."""
+    holders: int = 1
+
+
+class ScriptedContext:
+    def __init__(self, backend, geometry):
+        self.geometry = geometry
+        self.sequences = [[] for _ in range(geometry.sequences)]
+        self.used = 0
+        self._texts = [bytearray() for _ in range(geometry.sequences)]
+        self._backend = backend
+        self._options = backend.options
+        self._vocabulary = backend.vocabulary
+
+    def decode(self, chunks):
+        count = sum(len(chunk.tokens) for chunk in chunks)
+        assert 0 < count <= self.geometry.batch
+        assert sum(chunk.outputs for chunk in chunks) <= self.geometry.outputs
+        assert len({chunk.sequence for chunk in chunks}) == len(chunks)
+        if self._options.fault_file and (file := Path(self._options.fault_file)).exists():
+            self._strike(file.read_text().strip())
+        if seconds := self._options.step_seconds + count * self._options.token_seconds:
+            time.sleep(seconds)
+        rows = []
+        for chunk in chunks:
+            assert chunk.start == len(self.sequences[chunk.sequence])
+            assert chunk.start + len(chunk.tokens) <= self._backend.settings.ctx
+            for index, token in enumerate(chunk.tokens):
+                self._append(chunk.sequence, token)
+                if index >= len(chunk.tokens) - chunk.outputs:
+                    rows.append(self._logits(chunk.sequence))
+        return np.array(rows, np.float32).reshape(len(rows), self._vocabulary.size)
+
+    def embed(self, chunk):
+        return self.decode([chunk])
+
+    def trim(self, sequence, length):
+        cells = self.sequences[sequence]
+        assert length <= len(cells)
+        if self._options.recurrent and 0 < length < len(cells):
+            return False
+        for cell in cells[length:]:
+            cell.holders -= 1
+            self.used -= not cell.holders
+        del cells[length:]
+        del self._texts[sequence][cells[-1].end if cells else 0 :]
+        return True
+
+    def copy(self, source, target, length):
+        assert not self.sequences[target]
+        assert 0 < length <= len(self.sequences[source])
+        if self._options.recurrent and length < len(self.sequences[source]):
+            return False
+        cells = self.sequences[target] = self.sequences[source][:length]
+        self._texts[target] = self._texts[source][: cells[-1].end]
+        for cell in cells:
+            cell.holders += 1
+        return True
+
+    def save(self, sequence):
+        tokens = np.array([cell.token for cell in self.sequences[sequence]], "<i4")
+        return tokens.tobytes().ljust(len(tokens) * self._options.token_bytes, b"\0")
+
+    def restore(self, sequence, payload, length):
+        assert not self.sequences[sequence]
+        for token in np.frombuffer(payload, "<i4", length).tolist():
+            self._append(sequence, token)
+        return True
+
+    def verify(self):
+        pass
+
+    def close(self):
+        self._backend.note("deactivate")
+
+    def _append(self, sequence, token):
+        cells, text = self.sequences[sequence], self._texts[sequence]
+        text += self._vocabulary.piece(token)
+        digest = zlib.crc32(token.to_bytes(4), cells[-1].digest if cells else 0)
+        cells.append(Cell(token, digest, len(text)))
+        self.used += 1
+        assert self.used <= self.geometry.cells
+
+    def _logits(self, sequence):
+        vocabulary, text = self._vocabulary, self._texts[sequence]
+        row = np.zeros(vocabulary.size, np.float32)
+        orders = list(_ORDER.finditer(text)) if b"(" in text or b"{{" in text else []
+        speech = None
+        if orders:
+            opening = text.find(_OPENING, orders[-1].end())
+            written = len(text) - (opening + len(_OPENING) if opening >= 0 else orders[-1].end())
+            for order in orders:
+                if order[3] is None:
+                    speech = order[1] if order[2] is None else order[2]
+                elif written == int(order[4]) and self._first_time():
+                    self._strike(order[3].decode())
+        if speech is not None:
+            rest = bytes(speech[written : written + 16])
+            words = [word for word in self._options.words if rest.startswith(word.encode())]
+            token = (
+                vocabulary[max(words, key=len)] if words else rest[0] if rest else vocabulary.eos
+            )
+            row[token] = _LIKELY
+        elif self._options.logits:
+            row[:] = -np.inf
+            for spelling, logit in self._options.logits.items():
+                row[vocabulary[spelling]] = logit
+        else:
+            row[ord("a") + self.sequences[sequence][-1].digest % 26] = _LIKELY
+        return row
+
+    def _first_time(self):
+        try:
+            if self._options.once:
+                Path(self._options.once).touch(exist_ok=False)
+        except FileExistsError:
+            return False
+        return True
+
+    @staticmethod
+    def _strike(fault):
+        if fault == "die":
+            os._exit(70)
+        if fault == "hang":
+            threading.Event().wait()
+        if fault == "fail":
+            raise LayawayError("the script says to fail")

@@ -1,0 +1,1 @@
+"""Backends run models. Each implements the interface in `base.py`."""

@@ -1,0 +1,77 @@
+"""A GGUF's tokenizer."""
+
+import ctypes
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+from layaway.shared.errors import FailedPrecondition, InvalidArgument
+from layaway.worker.backends.llama.native import lib
+from layaway.worker.backends.llama.weights import Weights
+
+_NO_VOCABULARY = 0
+_SPECIAL = lib.LLAMA_TOKEN_ATTR_CONTROL | lib.LLAMA_TOKEN_ATTR_UNKNOWN
+
+
+class LlamaVocabulary:
+    """It opens the file apart from the weights, so it outlives their moves between devices."""
+
+    def __init__(self, path: Path) -> None:
+        self.file = Weights(path, vocabulary_only=True)
+        self._handle = lib.llama_model_get_vocab(self.file.handle)
+        if lib.llama_vocab_type(self._handle) == _NO_VOCABULARY:
+            raise FailedPrecondition(f"{path} has no tokenizer")
+        self.size: int = lib.llama_vocab_n_tokens(self._handle)
+        self.bos = self._optional(lib.llama_vocab_bos(self._handle))
+        self.eos = self._optional(lib.llama_vocab_eos(self._handle))
+        self.adds_bos: bool = lib.llama_vocab_get_add_bos(self._handle)
+        template = lib.llama_model_chat_template(self.file.handle, None)
+        self.chat_template: str | None = template.decode(errors="replace") if template else None
+        self._pieces: dict[int, bytes] = {}
+
+    @cached_property
+    def end_tokens(self) -> frozenset[int]:
+        is_end, handle = lib.llama_vocab_is_eog, self._handle
+        return frozenset(token for token in range(self.size) if is_end(handle, token))
+
+    @cached_property
+    def control_tokens(self) -> frozenset[int]:
+        kind, handle = lib.llama_vocab_get_attr, self._handle
+        return frozenset(token for token in range(self.size) if kind(handle, token) & _SPECIAL)
+
+    def tokenize(
+        self, text: str, *, parse_special: bool = False, add_special: bool = False
+    ) -> list[int]:
+        data = text.encode(errors="replace")
+        room = len(data) + 8
+        while True:
+            tokens = (ctypes.c_int32 * room)()
+            count = lib.llama_tokenize(
+                self._handle, data, len(data), tokens, room, add_special, parse_special
+            )
+            if count >= 0:
+                return list(tokens[:count])
+            room = -count
+
+    def piece(self, token: int) -> bytes:
+        if token not in self._pieces:
+            self._check(token)
+            size = -lib.llama_token_to_piece(self._handle, token, None, 0, 0, True)
+            buffer = ctypes.create_string_buffer(size)
+            lib.llama_token_to_piece(self._handle, token, buffer, size, 0, True)
+            self._pieces[token] = buffer.raw
+        return self._pieces[token]
+
+    def detokenize(self, tokens: Sequence[int]) -> str:
+        room = sum(len(self.piece(token)) for token in tokens) + 1
+        buffer = ctypes.create_string_buffer(room)
+        ids = (ctypes.c_int32 * len(tokens))(*tokens)
+        size = lib.llama_detokenize(self._handle, ids, len(ids), buffer, room, False, True)
+        return buffer.raw[:size].decode(errors="replace")
+
+    def _check(self, token: int) -> None:
+        if not 0 <= token < self.size:
+            raise InvalidArgument(f"token id {token} is outside the vocabulary of {self.size}")
+
+    def _optional(self, token: int) -> int | None:
+        return token if 0 <= token < self.size else None

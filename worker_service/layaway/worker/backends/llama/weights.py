@@ -1,0 +1,52 @@
+"""A GGUF opened by llama.cpp."""
+
+import ctypes
+import os
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+
+from layaway.shared.errors import FailedPrecondition
+from layaway.worker.backends.llama import native
+from layaway.worker.backends.llama.native import lib
+
+
+class Weights:
+    """Freed by `close`, or with the last reference."""
+
+    def __init__(
+        self,
+        path: Path,
+        *,
+        devices: Sequence[int] = (),
+        gpu_layers: int = 0,
+        mlock: bool = False,
+        vocabulary_only: bool = False,
+    ) -> None:
+        native.start()
+        params = lib.llama_model_default_params()
+        # A null list would mean every GPU. An empty one, ended by its null, means none.
+        self._devices = (ctypes.c_void_p * (len(devices) + 1))(*devices)
+        params.devices = ctypes.addressof(self._devices)
+        params.n_gpu_layers = gpu_layers
+        params.vocab_only = vocabulary_only
+        if mlock:
+            params.load_mode = lib.LLAMA_LOAD_MODE_MMAP_MLOCK
+        native.take_errors()
+        self.handle = lib.llama_model_load_from_file(os.fsencode(path), params)
+        if not self.handle:
+            raise FailedPrecondition(f"llama.cpp can't load {path}: {native.take_errors()}")
+        self.close = weakref.finalize(self, lib.llama_model_free, self.handle)
+        self.close.atexit = False
+
+    def metadata(self, key: str) -> str | None:
+        """A short value, as text."""
+        buffer = ctypes.create_string_buffer(256)
+        found = lib.llama_model_meta_val_str(self.handle, key.encode(), buffer, len(buffer)) >= 0
+        return buffer.value.decode(errors="replace") if found else None
+
+    @property
+    def recurrent(self) -> bool:
+        return bool(
+            lib.llama_model_is_recurrent(self.handle) or lib.llama_model_is_hybrid(self.handle)
+        )

@@ -1,0 +1,1 @@
+"""Cached state: on the device, in host memory and on disk."""

@@ -1,0 +1,75 @@
+"""The files of the disk tier. They hold conversation content, so only their owner can read them."""
+
+import logging
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from layaway.shared.errors import InvalidArgument
+from layaway.worker.cache import envelope
+from layaway.worker.cache.conversation import Conversation, Origin, Snapshot
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class StateFile:
+    path: Path
+    size: int
+    origin: Origin
+    conversation: Conversation
+
+
+def write_private(path: Path, parts: Iterable[bytes | memoryview]) -> None:
+    """Atomic. There is no fsync: what a power cut tears fails its checks when it is read."""
+    path.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    path.parent.mkdir(mode=0o700, exist_ok=True)
+    descriptor, partial = tempfile.mkstemp(suffix=".partial", dir=path.parent)
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            file.writelines(parts)
+        Path(partial).replace(path)
+    finally:
+        Path(partial).unlink(missing_ok=True)
+
+
+def scan(folder: Path) -> Iterator[StateFile]:
+    """Least recently used first. It removes what a killed writer left."""
+    dated = []
+    with suppress(OSError):
+        for partial in folder.glob("*.partial"):
+            remove(partial)
+        dated = sorted((path.stat().st_mtime_ns, path) for path in folder.glob("*.state"))
+    for _, path in dated:
+        try:
+            with path.open("rb") as file:
+                size = os.fstat(file.fileno()).st_size
+                found = StateFile(path, size, *envelope.peek(file, size))
+        except (OSError, InvalidArgument) as error:
+            _discard(path, error)
+        else:
+            yield found
+
+
+def read(path: Path) -> Snapshot | None:
+    try:
+        snapshot = envelope.unpack(path.read_bytes())
+    except (OSError, InvalidArgument) as error:
+        _discard(path, error)
+        return None
+    with suppress(OSError):
+        os.utime(path)
+    return snapshot
+
+
+def remove(path: Path) -> None:
+    with suppress(OSError):
+        path.unlink()
+
+
+def _discard(path: Path, reason: Exception) -> None:
+    log.warning("dropping %s: %s", path, reason)
+    remove(path)

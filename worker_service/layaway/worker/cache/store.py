@@ -1,0 +1,251 @@
+"""State that has left the device: host memory, then disk, each evicting the least recently used."""
+
+import logging
+import threading
+import uuid
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+import xxhash
+
+from layaway.worker.backends.base import Facts
+from layaway.worker.cache import disk, envelope
+from layaway.worker.cache.conversation import Conversation, Origin, Selector, Snapshot, Tokens
+from layaway.worker.cache.index import PrefixIndex
+
+log = logging.getLogger(__name__)
+
+_LEAST_BACKLOG_BYTES = 256 << 20
+
+
+@dataclass(eq=False)
+class Entry:
+    origin: Origin
+    conversation: Conversation
+    snapshot: Snapshot | None = None
+    """Set in host memory, and until its file is complete."""
+    path: Path | None = None
+
+
+class _Tier:
+    """Entries with their sizes, least recently used first."""
+
+    def __init__(self, budget: int) -> None:
+        self.budget = budget
+        self.sizes: dict[Entry, int] = {}
+        self.bytes = 0
+
+    def add(self, entry: Entry, size: int) -> None:
+        self.sizes[entry] = size
+        self.bytes += size
+
+    def discard(self, entry: Entry) -> None:
+        self.bytes -= self.sizes.pop(entry, 0)
+
+    def touch(self, entry: Entry) -> None:
+        if entry in self.sizes:
+            self.sizes[entry] = self.sizes.pop(entry)
+
+    def excess(self, incoming: int = 0) -> Iterator[Entry]:
+        """The caller takes each out of the tier before it asks for the next."""
+        while self.sizes and self.bytes + incoming > self.budget:
+            yield next(iter(self.sizes))
+
+
+class StateStore:
+    """One for a worker's models. Any thread may call it, and no call waits for the disk.
+
+    An entry is in exactly one of host memory, the backlog of writes, and the disk.
+    """
+
+    def __init__(
+        self, folder: Path, host_bytes: int, disk_bytes: int, io: Executor | None = None
+    ) -> None:
+        self._folder = folder
+        self._io = io or ThreadPoolExecutor(1, "state-io")
+        self._lock = threading.Lock()
+        self.host = _Tier(host_bytes)
+        self.disk = _Tier(disk_bytes)
+        self._backlog = _Tier(max(host_bytes, _LEAST_BACKLOG_BYTES))
+        self._entries: dict[Entry, None] = {}
+        self._sessions: dict[tuple[str, int | None], Entry] = {}
+        self._index: PrefixIndex[Entry] = PrefixIndex()
+
+    @property
+    def enabled(self) -> bool:
+        return bool(self.host.budget or self.disk.budget)
+
+    def open(self) -> Future[None]:
+        """Takes in the files of earlier runs."""
+        return self._io.submit(self._scan)
+
+    def put(self, snapshot: Snapshot) -> None:
+        entry = Entry(snapshot.origin, snapshot.conversation, snapshot)
+        size = len(snapshot.payload)
+        with self._lock:
+            self._add(entry)
+            if size > self.host.budget:
+                self._spill(entry, size)
+                return
+            for oldest in self.host.excess(size):
+                self._spill(oldest, self.host.sizes[oldest])
+            self.host.add(entry, size)
+
+    def supersede(self, origin: Origin, conversation: Conversation) -> None:
+        """Drops what a newer conversation makes needless."""
+        with self._lock:
+            self._supersede(origin, conversation)
+
+    def nearest(self, origin: Origin, scope: bytes, tokens: Tokens) -> list[Entry]:
+        """At most two entries that this origin can read. No other shares more with `tokens`."""
+        with self._lock:
+            return self._nearest(origin, scope, tokens)
+
+    def select(
+        self, facts: Facts | None, wanted: Selector = lambda _: True, limit: int | None = None
+    ) -> list[Entry]:
+        """This model's entries, or every model's, latest first."""
+        with self._lock:
+            entries = (
+                entry
+                for entry in reversed(self._entries)
+                if (facts is None or entry.origin.is_model(facts)) and wanted(entry.conversation)
+            )
+            return list(islice(entries, limit))
+
+    def fetch(self, entry: Entry) -> Future[Snapshot | None]:
+        """Done at once from host memory. None if the entry has gone, or its file is damaged."""
+        with self._lock:
+            self.host.touch(entry)
+            self.disk.touch(entry)
+            if entry.snapshot is None:
+                return self._io.submit(self._read, entry)
+            ready: Future[Snapshot | None] = Future()
+            ready.set_result(entry.snapshot)
+            return ready
+
+    def remove(self, entries: list[Entry]) -> Future[None]:
+        """Done once their files have gone."""
+        with self._lock:
+            for entry in entries:
+                self._remove(entry)
+        return self._after_io()
+
+    def flush(self, leaving: Callable[[Origin], bool] = lambda _: True) -> Future[None]:
+        """Moves entries from host memory to disk, if there is a disk tier."""
+        with self._lock:
+            for entry, size in list(self.host.sizes.items()):
+                if self.disk.budget and leaving(entry.origin):
+                    self._spill(entry, size, urgent=True)
+        return self._after_io()
+
+    def _after_io(self) -> Future[None]:
+        return self._io.submit(lambda: None)
+
+    # From here to `_scan`, the caller holds the lock.
+
+    def _nearest(self, origin: Origin, scope: bytes, tokens: Tokens) -> list[Entry]:
+        return [
+            entry
+            for entry in self._index.neighbours(_key(origin, scope, tokens))
+            if origin.reads(entry.origin) and entry.conversation.label.scope == scope
+        ]
+
+    def _supersede(self, origin: Origin, conversation: Conversation) -> None:
+        label = conversation.label
+        if older := self._sessions.get((origin.source_fingerprint, label.session)):
+            self._remove(older)
+        for entry in self._nearest(origin, label.scope, conversation.tokens):
+            if conversation.supersedes(entry.conversation):
+                self._remove(entry)
+
+    def _add(self, entry: Entry) -> None:
+        self._supersede(entry.origin, entry.conversation)
+        label = entry.conversation.label
+        self._entries[entry] = None
+        self._index.add(_key(entry.origin, label.scope, entry.conversation.tokens), entry)
+        if label.session is not None:
+            self._sessions[entry.origin.source_fingerprint, label.session] = entry
+
+    def _remove(self, entry: Entry) -> None:
+        if entry not in self._entries:
+            return
+        label = entry.conversation.label
+        del self._entries[entry]
+        self._index.remove(_key(entry.origin, label.scope, entry.conversation.tokens), entry)
+        if label.session is not None:
+            del self._sessions[entry.origin.source_fingerprint, label.session]
+        for tier in (self.host, self._backlog, self.disk):
+            tier.discard(entry)
+        if entry.path:
+            self._io.submit(disk.remove, entry.path)
+        entry.snapshot = entry.path = None
+
+    def _spill(self, entry: Entry, size: int, urgent: bool = False) -> None:
+        self.host.discard(entry)
+        # A disk that can't keep up costs cached state, and not memory without end.
+        swamped = self._backlog.bytes > self._backlog.budget and not urgent
+        if swamped or size > self.disk.budget:
+            self._remove(entry)
+        else:
+            self._backlog.add(entry, size)
+            self._io.submit(self._write, entry)
+
+    # These run on the store's own thread.
+
+    def _scan(self) -> None:
+        for file in disk.scan(self._folder) if self.disk.budget else ():
+            entry = Entry(file.origin, file.conversation, path=file.path)
+            with self._lock:
+                self._add(entry)
+                self.disk.add(entry, file.size)
+                for oldest in self.disk.excess():
+                    self._remove(oldest)
+
+    def _write(self, entry: Entry) -> None:
+        if (snapshot := entry.snapshot) is None:
+            return
+        parts = envelope.pack(snapshot)
+        size = sum(map(len, parts))
+        path = self._folder / f"{uuid.uuid4().hex}.state"
+        written = size <= self.disk.budget and self._write_file(path, parts, size)
+        with self._lock:
+            if written and entry in self._entries:
+                self._backlog.discard(entry)
+                self.disk.add(entry, size)
+                entry.snapshot, entry.path = None, path
+                return
+            self._remove(entry)
+        disk.remove(path)
+
+    def _write_file(self, path: Path, parts: list[bytes | memoryview], size: int) -> bool:
+        evicted = []
+        with self._lock:
+            for oldest in self.disk.excess(size):
+                evicted.append(oldest.path)
+                self._remove(oldest)
+        for old in filter(None, evicted):
+            disk.remove(old)  # Now, so that the folder is never over its budget.
+        try:
+            disk.write_private(path, parts)
+        except OSError as error:
+            log.warning("can't write cached state to %s: %s", self._folder, error.strerror)
+            return False
+        return True
+
+    def _read(self, entry: Entry) -> Snapshot | None:
+        path = entry.path
+        snapshot = disk.read(path) if path else None
+        if snapshot and snapshot.conversation.id == entry.conversation.id:
+            return snapshot
+        with self._lock:
+            self._remove(entry)
+        return None
+
+
+def _key(origin: Origin, scope: bytes, tokens: Tokens) -> bytes:
+    reader = xxhash.xxh3_128_digest(f"{origin.fingerprint} {origin.state_format}".encode())
+    return reader + scope + tokens.tobytes()

@@ -1,0 +1,127 @@
+"""The devices that llama.cpp can use.
+
+`python -m layaway.worker.devices [SPEC]...` prints them as JSON, for a process that mustn't load
+llama.cpp itself.
+"""
+
+import json
+import platform
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import psutil
+
+from layaway.shared.cores import core_budget, pinned_cores
+from layaway.shared.errors import ConfigurationError
+
+if TYPE_CHECKING:
+    from layaway.worker.backends.llama.native import NativeDevice
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str = "cpu"
+    description: str = ""
+    kind: str = "cpu"
+    """`cpu`, `gpu` or `igpu`."""
+    memory_bytes: int = 0
+    """What was free when it was found."""
+    threads: int = 1
+    handles: tuple[int, ...] = ()
+    """ggml's, one for each card."""
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.kind == "cpu"
+
+    def free_bytes(self) -> int:
+        if self.is_cpu:
+            return _free_host_bytes()
+        return sum(card.free_bytes for card in _found() if card.handle in self.handles)
+
+
+def list_devices() -> list[Device]:
+    """GPUs first. A card that two of llama.cpp's back ends report is listed under the first."""
+    cards: dict[str, NativeDevice] = {}
+    for card in _found():
+        if card.kind != "cpu":
+            cards.setdefault(card.bus_id or card.name, card)
+    return [find_device(card.name) for card in cards.values()] + [find_device("cpu")]
+
+
+def find_device(spec: str, threads: int | None = None) -> Device:
+    """`threads` is held to the core budget, and defaults to the physical cores within it."""
+    spec = spec.lower()
+    cores = pinned_cores(spec)
+    budget = min(core_budget(), len(cores)) if cores else core_budget()
+    threads = min(threads or psutil.cpu_count(logical=False) or budget, budget)
+    found = {device.name: device for device in _found()}
+    if spec == "cpu" or cores:
+        return Device(spec, found["cpu"].description, "cpu", _free_host_bytes(), threads)
+
+    names = spec.split("+")
+    if len(set(names)) < len(names) or any(name == "cpu" or name not in found for name in names):
+        advice = rebuild_advice()
+        raise ConfigurationError(
+            f"unknown device {spec!r}; this machine has {', '.join(found)}"
+            + (f". {advice}" if advice else "")
+        )
+    cards = [found[name] for name in names]
+    return Device(
+        name=spec,
+        description=" + ".join(card.description for card in cards),
+        kind=cards[0].kind,
+        memory_bytes=sum(card.free_bytes for card in cards),
+        threads=threads,
+        handles=tuple(card.handle for card in cards),
+    )
+
+
+def rebuild_advice(root: Path = Path("/")) -> str | None:
+    """What to do when the machine has a GPU and this build of llama.cpp sees none."""
+    if any(device.kind != "cpu" for device in _found()):
+        return None
+    if any(root.glob("dev/nvidia[0-9]*")):
+        gpu, backend = "an NVIDIA GPU", "cuda"
+    elif any(root.glob("dev/dri/renderD*")):
+        gpu, backend = "a GPU", "vulkan"
+    elif sys.platform == "darwin" and platform.machine() == "arm64":
+        gpu, backend = "an Apple GPU", "metal"
+    else:
+        return None
+    return (
+        f"This machine has {gpu} that this build of llama.cpp can't use. "
+        f"Rebuild it with: make install BACKEND={backend}"
+    )
+
+
+def _found() -> "list[NativeDevice]":
+    # Importing llama.cpp fixes its threads' settings, so a worker does it only once they are set.
+    from layaway.worker.backends.llama.native import native_devices
+
+    return native_devices()
+
+
+def _free_host_bytes() -> int:
+    free = psutil.virtual_memory().available
+    for limit in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            free = min(free, int(Path("/sys/fs/cgroup", limit).read_text()))
+    return free
+
+
+def _main(specs: Sequence[str]) -> None:
+    try:
+        devices = [find_device(spec) for spec in specs] or list_devices()
+    except ConfigurationError as error:
+        sys.exit(str(error))
+    fields = ("name", "description", "kind", "memory_bytes")
+    print(json.dumps([{field: getattr(device, field) for field in fields} for device in devices]))
+
+
+if __name__ == "__main__":
+    _main(sys.argv[1:])

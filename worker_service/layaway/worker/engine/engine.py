@@ -1,0 +1,226 @@
+"""Runs one ACTIVE model's jobs, a step at a time."""
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from layaway.shared.errors import Aborted, Cancelled, LayawayError, Unavailable
+from layaway.worker.backends.base import Capability, Context, Facts, Rows
+from layaway.worker.cache.conversation import Origin
+from layaway.worker.cache.device import DeviceCache
+from layaway.worker.cache.store import StateStore
+from layaway.worker.engine.admission import Admission
+from layaway.worker.engine.generation import Generation
+from layaway.worker.engine.job import Job
+from layaway.worker.engine.planner import Part, Planner
+from layaway.worker.engine.speed import Speed
+from layaway.worker.speculation.speculator import Speculator
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Totals:
+    """A model's counters, which outlive its engines."""
+
+    steps: int = 0
+    prefill_tokens: int = 0
+    preemptions: int = 0
+    decode_seconds: float = 0.0
+    """Inside the backend."""
+    busy_seconds: float = 0.0
+
+
+class Engine:
+    """Only the device's thread calls it."""
+
+    def __init__(
+        self,
+        context: Context,
+        facts: Facts,
+        store: StateStore,
+        speed: Speed,
+        *,
+        prefill_chunk: int,
+        speculator: Speculator | None = None,
+        totals: Totals | None = None,
+        wake: Callable[[], None] = lambda: None,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.facts = facts
+        self.geometry = context.geometry
+        origin = Origin(facts.fingerprint, facts.source_fingerprint, self.geometry.state_format)
+        self.cache = DeviceCache(context, facts.capabilities, origin, store)
+        self.admission = Admission(self.cache, store, facts.slots, clock, wake)
+        self.totals = totals or Totals()
+        self.fault: str | None = None
+        """Why the backend can no longer be trusted."""
+        self.urgent: list[Job] = []
+        """Jobs that have ended or given their first output. The device's thread empties it."""
+        self._context = context
+        self._speed = speed
+        self._speculator = speculator
+        self._clock = clock
+        splits = Capability.STREAMING in facts.capabilities
+        self._planner = Planner(self.geometry, prefill_chunk, splits)
+
+    def submit(self, job: Job) -> None:
+        job.submitted_at = job.started_at = self._clock()
+        if self.fault:
+            self._end(job, Unavailable(self.fault))
+        elif job.done:
+            self._end(job)
+        else:
+            self.admission.enqueue(job)
+
+    def cancel(self, job: Job, error: LayawayError | None = None) -> None:
+        if not job.ended:
+            self._forget(job)
+            self.admission.interrupt(job)
+            self._end(job, error or Cancelled("the request was cancelled"))
+
+    def step(self) -> bool:
+        """False when there was nothing to do."""
+        if self.fault:
+            return False
+        began = self._clock()
+        try:
+            worked = self._step()
+        except Exception as error:
+            self.fail(error)
+            return False
+        if worked:
+            self.totals.busy_seconds += self._clock() - began
+        return worked
+
+    def fail(self, error: Exception) -> None:
+        """Ends every job without touching the backend again. Another worker can resume them."""
+        log.error("the backend failed: %s", error, exc_info=not isinstance(error, LayawayError))
+        self.fault = f"the backend failed: {error}"
+        for job in self.admission.jobs:
+            if not job.ended:
+                self._end(job, Unavailable(self.fault))
+
+    def close(self) -> None:
+        """Keeps what is cached, in the store, and gives back the device's memory."""
+        try:
+            if not self.fault:
+                for job in self.admission.jobs:
+                    self.cancel(job, Unavailable("the model was deactivated"))
+                self.cache.evict_all()
+        finally:
+            if self._speculator:
+                self._speculator.close()
+            self._context.close()
+
+    def _step(self) -> bool:
+        started = self.admission.admit()
+        for job in started:
+            if job.done:
+                self._finish(job)
+        parts = self._plan()
+        if not parts:
+            return bool(started)
+        self._add_drafts(parts)
+        rows = self._run(parts)
+        for part in parts:
+            taken, rows = rows[: (outputs := part.outputs)], rows[outputs:]
+            self._settle(part, taken)
+        return True
+
+    def _plan(self) -> list[Part]:
+        parts = self._planner.plan(self.admission.running)
+        while not self.cache.make_room(sum(part.count for part in parts)):
+            preempted = self.admission.preempt()
+            self._forget(preempted)
+            self.totals.preemptions += 1
+            parts = [part for part in parts if part.job is not preempted]
+            parts = parts or self._planner.plan(self.admission.running)
+        return parts
+
+    def _add_drafts(self, parts: list[Part]) -> None:
+        """Drafts get only the room that is left over."""
+        tokens = sum(part.count for part in parts)
+        rows = sum(part.outputs for part in parts)
+        room = min(
+            self.geometry.batch - tokens,
+            self.geometry.outputs - rows,
+            self.cache.ledger.free - tokens,
+        )
+        for part in parts:
+            job = part.job
+            if not (isinstance(job, Generation) and part.count == job.pending):
+                continue
+            limit = min(room, job.reply.remaining - 1)
+            if limit <= 0:
+                continue
+            if job.known:
+                part.draft = job.known[:limit]
+            elif self._speculator and job.speculate:
+                part.draft = self._speculator.propose(job, limit, rows)
+            room -= len(part.draft)
+
+    def _run(self, parts: list[Part]) -> Rows:
+        chunks = [part.chunk() for part in parts]
+        first = parts[0].job
+        began = self._clock()
+        rows = self._context.embed(chunks[0]) if first.embeds else self._context.decode(chunks)
+        seconds = self._clock() - began
+
+        prefill = -len(rows)
+        for chunk in chunks:
+            self.cache.ledger.grow(chunk.sequence, len(chunk.tokens))
+            prefill += len(chunk.tokens)
+        if not first.aside:
+            self._speed.observe(len(rows), prefill, seconds)
+        self.totals.steps += 1
+        self.totals.prefill_tokens += prefill
+        self.totals.decode_seconds += seconds
+        return rows
+
+    def _settle(self, part: Part, rows: Rows) -> None:
+        job = part.job
+        assert job.sequence is not None
+        job.steps += 1
+        job.computed += part.count
+        error = None
+        if len(rows):
+            try:
+                job.computed += job.consume(rows, part.draft)
+            except LayawayError as refusal:
+                error = refusal
+            except Exception as bug:
+                log.exception("a job failed")
+                error = Aborted(f"{type(bug).__name__} while sampling; see the worker's log")
+        if part.draft and not self.cache.trim(job.sequence, job.computed):
+            assert isinstance(job, Generation)
+            job.computed, job.speculate = 0, False
+
+        if len(rows) and job.first_output_at is None:
+            job.first_output_at = self._clock()
+            self.urgent.append(job)
+        if error:
+            self.cancel(job, error)
+        elif job.done:
+            self._finish(job)
+
+    def _finish(self, job: Job) -> None:
+        try:
+            self._context.verify()
+        except LayawayError as damage:
+            # Resuming it elsewhere would pass off what a damaged model wrote as good.
+            self._end(job, Aborted(str(damage)))
+            raise
+        self._forget(job)
+        self.admission.release(job, job.final_label())
+        self._end(job)
+
+    def _forget(self, job: Job) -> None:
+        if self._speculator:
+            self._speculator.forget(job)
+
+    def _end(self, job: Job, error: LayawayError | None = None) -> None:
+        job.error, job.ended_at = error, self._clock()
+        job.ended = True  # Last, since the event loop may look at any moment.
+        self.urgent.append(job)

@@ -1,0 +1,76 @@
+"""The job of writing a reply."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from layaway.worker.backends.base import Rows
+from layaway.worker.cache.conversation import Label
+from layaway.worker.engine.job import Job
+from layaway.worker.reply import Output, Reply
+
+
+class Generation(Job):
+    aside = False
+
+    def __init__(
+        self,
+        reply: Reply,
+        label: Label,
+        *,
+        speculate: bool = True,
+        final_marks: Callable[[], tuple[int, ...]] = tuple,
+    ) -> None:
+        """It replays a resumed reply, so make it off the device's thread."""
+        super().__init__(reply.prompt, len(reply.prompt) - 1, label)
+        self.reply = reply
+        self.speculate = speculate
+        self.drafted = self.accepted = 0
+        self.outputs: deque[Output] = deque()
+        """The device's thread appends, and the event loop takes."""
+        self.known: Sequence[int] = ()
+        """Tokens that must come next and need their logits. They pass as a draft that is sure."""
+        self._final_marks = final_marks
+        self._commit_known()
+
+    @property
+    def done(self) -> bool:
+        return self.reply.finished
+
+    @property
+    def has_output(self) -> bool:
+        return bool(self.outputs)
+
+    def final_label(self) -> Label | None:
+        return self.label and replace(self.label, marks=self._final_marks())
+
+    def consume(self, rows: Rows, draft: Sequence[int]) -> int:
+        # Each token is sampled as if there were no draft, which only says whether the next row
+        # can be used. So speculation can't change the distribution.
+        kept = 0
+        for row in rows:
+            self._commit(row)
+            if kept == len(draft) or self.tokens[-1] != draft[kept]:
+                break
+            kept += 1
+            if self.reply.finished:
+                break
+        if not self.known:
+            self.drafted += len(draft)
+            self.accepted += kept
+        self._commit_known()
+        return kept
+
+    def _commit_known(self) -> None:
+        """Replayed and forced tokens need no step of their own: they join the next as input."""
+        reply = self.reply
+        while (known := () if reply.finished else reply.known()) and not reply.needs_logits:
+            self._commit(None)
+        self.known = known
+
+    def _commit(self, logits: Rows | None) -> None:
+        output = self.reply.advance(logits)
+        self.tokens.append(self.reply.tokens[-1])
+        self.wanted += 1
+        if output is not None:
+            self.outputs.append(output)

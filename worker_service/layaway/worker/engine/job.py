@@ -1,0 +1,66 @@
+"""What the engine works on."""
+
+from array import array
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
+from typing import ClassVar
+
+from layaway.shared.errors import LayawayError
+from layaway.worker.backends.base import Rows
+from layaway.worker.cache.conversation import Label, Snapshot
+
+
+class Job:
+    """Tokens to compute, and something to do with their outputs.
+
+    The engine computes `tokens`, and gives `consume` the outputs of the positions from `wanted`
+    on. So the first `wanted` tokens may come from a cache, and a job that loses its sequence can
+    go on from any prefix. Once submitted, a job is changed only by the device's thread.
+    """
+
+    aside: ClassVar[bool] = True
+    """It takes no slot, and gets steps of its own, so that it changes no reply's arithmetic."""
+    embeds: ClassVar[bool] = False
+    """Its outputs are hidden states, and not logits."""
+
+    def __init__(self, tokens: Iterable[int], wanted: int, label: Label | None = None) -> None:
+        self.tokens = array("i", tokens)
+        self.wanted = wanted
+        self.label = label
+        """With none, it neither reuses state nor leaves any."""
+        self.snapshot: Snapshot | None = None
+        """State to start from at its next admission."""
+        self.fetching: Future[Snapshot | None] | None = None
+
+        self.sequence: int | None = None
+        self.computed = 0
+        self.reused: int | None = None
+        """What it started with at its first admission."""
+        self.restored = False
+        self.steps = 0
+        self.submitted_at = self.started_at = self.ended_at = 0.0
+        self.first_output_at: float | None = None
+
+        self.ended = False
+        self.error: LayawayError | None = None
+        self.on_news: Callable[[], None] = lambda: None
+        """Called on the event loop when it has ended or has output."""
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - self.computed
+
+    @property
+    def done(self) -> bool:
+        return self.pending == 0
+
+    @property
+    def has_output(self) -> bool:
+        return False
+
+    def final_label(self) -> Label | None:
+        return self.label
+
+    def consume(self, rows: Rows, draft: Sequence[int]) -> int:
+        """Takes a step's outputs, the draft's last. Returns how many drafted tokens it kept."""
+        return 0

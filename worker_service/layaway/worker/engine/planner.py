@@ -1,0 +1,67 @@
+"""Plans a step: which running jobs take part, and with how many tokens."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from layaway.worker.backends.base import Chunk, Geometry
+from layaway.worker.engine.job import Job
+
+
+@dataclass(slots=True)
+class Part:
+    """One job's share of a step."""
+
+    job: Job
+    count: int
+    """Of its pending tokens."""
+    draft: Sequence[int] = ()
+    """Guesses at what follows them."""
+
+    @property
+    def outputs(self) -> int:
+        job = self.job
+        return max(0, min(self.count, job.computed + self.count - job.wanted)) + len(self.draft)
+
+    def chunk(self) -> Chunk:
+        job = self.job
+        assert job.sequence is not None
+        tokens = job.tokens[job.computed : job.computed + self.count]
+        tokens.extend(self.draft)
+        return Chunk(job.sequence, job.computed, tokens, self.outputs)
+
+
+class Planner:
+    """Every reply gets its next token in each shared step; prompts fill what room is left."""
+
+    def __init__(self, geometry: Geometry, prefill_chunk: int, splits: bool) -> None:
+        """`splits` is false for an encoder, which must read an input in one step."""
+        self._geometry = geometry
+        self._prefill_chunk = prefill_chunk if splits else geometry.batch
+        self._was_aside = False
+        self._shortest_first = False
+
+    def plan(self, running: Sequence[Job]) -> list[Part]:
+        replies = [job for job in running if not job.aside]
+        streaming = any(job.first_output_at is not None for job in replies)
+        room = self._geometry.batch
+        budget = min(self._prefill_chunk, room) if streaming else room
+
+        aside = next((job for job in running if job.aside), None)
+        self._was_aside = aside is not None and not (self._was_aside and replies)
+        if aside and self._was_aside:
+            if aside.wanted < len(aside.tokens):
+                budget = min(budget, self._geometry.outputs)
+            return [Part(aside, min(aside.pending, budget))]
+
+        parts = [Part(job, 1) for job in replies if job.pending == 1]
+        prompts = [job for job in replies if job.pending > 1]
+        # Taking turns, a short prompt needn't wait for a long one, and a long one can't starve.
+        self._shortest_first = not self._shortest_first
+        if self._shortest_first:
+            prompts.sort(key=lambda job: job.pending)
+        budget = min(budget, room - len(parts))
+        for job in prompts:
+            if budget > 0:
+                parts.append(Part(job, min(job.pending, budget)))
+                budget -= parts[-1].count
+        return parts

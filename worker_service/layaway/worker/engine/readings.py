@@ -1,0 +1,46 @@
+"""The jobs that read a text and write nothing: its log probabilities, and its embedding."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from layaway.worker.backends.base import Pooling, Rows
+from layaway.worker.engine.job import Job
+
+
+class Evaluation(Job):
+    def __init__(self, tokens: Sequence[int]) -> None:
+        super().__init__(tokens[:-1], wanted=0)
+        self._targets = tokens[1:]
+        self.logprobs: list[float] = []
+
+    def consume(self, rows: Rows, draft: Sequence[int]) -> int:
+        for row in rows:
+            row = row - row.max()
+            self.logprobs.append(float(row[self._targets[self.wanted]] - np.log(np.exp(row).sum())))
+            self.wanted += 1
+        return 0
+
+
+class Embedding(Job):
+    embeds = True
+
+    def __init__(self, tokens: Sequence[int], pooling: Pooling) -> None:
+        super().__init__(tokens, wanted=0)
+        self._pooling = pooling
+        self._pooled = np.zeros(1)
+
+    @property
+    def vector(self) -> list[float]:
+        values: list[float] = (self._pooled / (np.linalg.norm(self._pooled) or 1)).tolist()
+        return values
+
+    def consume(self, rows: Rows, draft: Sequence[int]) -> int:
+        if self._pooling is Pooling.MEAN:
+            self._pooled = self._pooled + rows.sum(axis=0, dtype=np.float64)
+        elif self._pooling is Pooling.LAST:
+            self._pooled = rows[-1].astype(np.float64)
+        elif self.wanted == 0:
+            self._pooled = rows[0].astype(np.float64)
+        self.wanted += len(rows)
+        return 0

@@ -1,0 +1,102 @@
+"""The one thread that computes on a device."""
+
+import asyncio
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from queue import SimpleQueue
+from typing import TypeVar
+
+from layaway.worker.engine.engine import Engine
+from layaway.worker.engine.job import Job
+
+T = TypeVar("T")
+
+
+class DeviceThread:
+    """Takes messages, steps each ACTIVE model in turn, and tells the event loop what is new.
+
+    Models share the thread because each step uses all of the worker's cores.
+    """
+
+    def __init__(self, stream_interval: float, on_change: Callable[[], None]) -> None:
+        self.engines: list[Engine] = []
+        """Changed only by messages."""
+        self._stream_interval = stream_interval
+        self._on_change = on_change
+        self._loop = asyncio.get_running_loop()
+        self._inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        self._busy_since: float | None = None
+        self._streamed_at = 0.0
+        threading.Thread(target=self._run, name="device", daemon=True).start()
+
+    @property
+    def step_seconds(self) -> float:
+        """How long it has been at its present step or message."""
+        since = self._busy_since
+        return 0.0 if since is None else time.monotonic() - since
+
+    def send(self, message: Callable[[], object] = lambda: None) -> None:
+        """Runs `message`, which must not raise, between two steps."""
+        self._inbox.put(message)
+
+    async def call(self, function: Callable[[], T]) -> T:
+        """Runs `function` between two steps, whether or not the caller stays for its result."""
+        future: Future[T] = Future()
+        future.set_running_or_notify_cancel()
+
+        def message() -> None:
+            try:
+                future.set_result(function())
+            except Exception as error:
+                future.set_exception(error)
+
+        self.send(message)
+        return await asyncio.wrap_future(future)
+
+    def _run(self) -> None:
+        worked = False
+        while True:
+            self._take_messages(wait=not worked)
+            self._busy_since = began = time.monotonic()
+            worked = any([engine.step() for engine in self.engines])  # noqa: C419
+            self._report(began)
+
+    def _take_messages(self, wait: bool) -> None:
+        if wait:
+            self._busy_since = None
+        while wait or not self._inbox.empty():
+            message = self._inbox.get()
+            self._busy_since = time.monotonic()
+            message()
+            wait = False
+        self._tell(self._take_urgent(), changed=True)
+
+    def _report(self, began: float) -> None:
+        jobs = self._take_urgent()
+        changed = bool(jobs)
+        # Waking the event loop takes a core from the model, so fast tokens travel together.
+        now = time.monotonic()
+        if now + (now - began) - self._streamed_at >= self._stream_interval:
+            self._streamed_at = now
+            for engine in self.engines:
+                jobs += [job for job in engine.admission.running if job.has_output]
+        self._tell(jobs, changed)
+
+    def _take_urgent(self) -> list[Job]:
+        jobs: list[Job] = []
+        for engine in self.engines:
+            jobs += engine.urgent
+            engine.urgent.clear()
+        return jobs
+
+    def _tell(self, jobs: list[Job], changed: bool) -> None:
+        def deliver() -> None:
+            for job in jobs:
+                job.on_news()
+            if changed:
+                self._on_change()
+
+        if jobs and not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(deliver)

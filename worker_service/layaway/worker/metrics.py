@@ -1,0 +1,43 @@
+"""The worker's events, as Prometheus metrics. Model names are the operator's, so labels are few."""
+
+from prometheus_client import Counter, Histogram
+
+from layaway.shared.service import SECONDS_BUCKETS
+
+
+def _seconds(name: str, meaning: str, *labels: str) -> Histogram:
+    return Histogram(
+        f"layaway_worker_{name}_seconds", meaning, ["model", *labels], buckets=SECONDS_BUCKETS
+    )
+
+
+LOAD = _seconds("load", "Time to reach WARM or ACTIVE.", "state")
+QUEUE = _seconds("queue", "Time that a reply waited for a slot.")
+FIRST_TOKEN = _seconds("time_to_first_token", "Time from queueing to a reply's first token.")
+BETWEEN_TOKENS = _seconds("time_between_tokens", "Each reply's mean time between tokens.")
+REQUEST = _seconds("request", "Time of a request that ran the model, activation included.")
+
+REQUESTS = Counter(
+    "layaway_worker_requests",
+    "Requests that ran the model, by outcome: ok, or the gRPC status in lower case.",
+    ["model", "outcome"],
+)
+TOKENS = {
+    kind: Counter(f"layaway_worker_{kind}_tokens", meaning, ["model"])
+    for kind, meaning in {
+        "prompt": "Tokens in the prompts of replies.",
+        "reused": "Prompt tokens that came from a cache.",
+        "generated": "Tokens in replies.",
+        "drafted": "Tokens guessed by speculation.",
+        "accepted": "Drafted tokens that were kept.",
+        "forced": "Tokens that a grammar dictated.",
+    }.items()
+}
+
+
+def declare(model: str) -> None:
+    """A series that starts at 0 has a rate from its first event on."""
+    for metric in (QUEUE, FIRST_TOKEN, BETWEEN_TOKENS, REQUEST, *TOKENS.values()):
+        metric.labels(model)
+    REQUESTS.labels(model, "ok")
+    LOAD.labels(model, "active")

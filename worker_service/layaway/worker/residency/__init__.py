@@ -1,0 +1,1 @@
+"""Which models are on the device, and their moves between COLD, WARM and ACTIVE."""

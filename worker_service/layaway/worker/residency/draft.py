@@ -1,0 +1,43 @@
+"""The lifecycle of a model's draft model, which is loaded only while that model is ACTIVE."""
+
+from layaway.shared.errors import FailedPrecondition
+from layaway.shared.settings.models import ModelSettings
+from layaway.worker.backends.base import Capability, Facts, Vocabulary
+from layaway.worker.backends.registry import open_backend
+from layaway.worker.devices import Device
+from layaway.worker.speculation.draft_model import DraftModel, check_vocabularies
+
+
+class Draft:
+    """Its calls block. Its KV pool is one context, since drafting pays only in a small batch."""
+
+    _facts: Facts
+
+    def __init__(self, target: ModelSettings, device: Device) -> None:
+        self._source = target.draft or ""
+        own = {"source": self._source, "draft": None, "kv_tokens": None, "gpu_layers": None}
+        self._backend = open_backend(target.model_copy(update=own), device)
+        self.required_bytes = self.device_bytes = 0
+
+    def inspect(self, target: Facts) -> None:
+        self._facts = self._backend.inspect()
+        if Capability.SPECULATION not in self._facts.capabilities:
+            raise FailedPrecondition(
+                f"the draft model {self._source} can't take back a token, as drafting needs"
+            )
+        if Capability.SPECULATION in target.capabilities:
+            self.required_bytes = self._facts.required_bytes
+
+    def open(self, target: Vocabulary) -> DraftModel:
+        try:
+            check_vocabularies(target, self._backend.load(), self._source)
+            context = self._backend.activate(self.required_bytes)
+        except Exception:
+            self._backend.unload()
+            raise
+        self.device_bytes = context.geometry.device_bytes
+        return DraftModel(context, self._facts.context)
+
+    def unload(self) -> None:
+        self._backend.unload()
+        self.device_bytes = 0

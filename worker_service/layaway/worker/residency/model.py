@@ -1,0 +1,258 @@
+"""One model's lifecycle: COLD, WARM, ACTIVE."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from enum import IntEnum
+
+from layaway.shared.errors import FailedPrecondition, LayawayError
+from layaway.shared.settings.models import ModelSettings
+from layaway.worker import metrics
+from layaway.worker.backends.base import Capability, Context, Facts, Vocabulary
+from layaway.worker.backends.registry import open_backend
+from layaway.worker.cache.store import StateStore
+from layaway.worker.devices import Device
+from layaway.worker.engine.engine import Engine, Totals
+from layaway.worker.engine.speed import Speed, calibrate
+from layaway.worker.engine.thread import DeviceThread
+from layaway.worker.reply import Replies
+from layaway.worker.residency.changes import Changes
+from layaway.worker.residency.draft import Draft
+from layaway.worker.residency.hooks import HookEvent, Hooks
+from layaway.worker.residency.speeds import SpeedBook
+from layaway.worker.speculation.speculator import Speculator
+
+log = logging.getLogger(__name__)
+
+
+class State(IntEnum):
+    """The numbers are those of `layaway.v1.ModelState`."""
+
+    COLD = 1
+    WARM = 2
+    ACTIVE = 3
+
+
+@dataclass(frozen=True)
+class Premises:
+    """What all of a worker's models share."""
+
+    device: Device
+    thread: DeviceThread
+    store: StateStore
+    speeds: SpeedBook
+    hooks: Hooks
+    changes: Changes
+
+
+@dataclass(frozen=True)
+class Text:
+    """The part of a loaded model that any thread may use."""
+
+    vocabulary: Vocabulary
+    replies: Replies
+
+
+class Model:
+    """Transitions are serial, and do their slow work off the event loop. Attributes never wait.
+
+    A transition must not be cancelled, and the caller sees that no request is using what it
+    takes away; `Residency` does both.
+    """
+
+    def __init__(self, name: str, settings: ModelSettings, premises: Premises) -> None:
+        self.name = name
+        self.settings = settings
+        self.facts: Facts | None = None
+        self.text: Text | None = None
+        self.engine: Engine | None = None
+        self.speed: Speed | None = None
+        self.totals = Totals()
+        self.loading = False
+        self.last_error = ""
+        self._premises = premises
+        self._backend = open_backend(settings, premises.device)
+        self._draft = Draft(settings, premises.device) if settings.draft else None
+        self._event = HookEvent(name, settings.source, premises.device.name)
+        self._lock = asyncio.Lock()
+
+    @property
+    def state(self) -> State:
+        return State.ACTIVE if self.engine else State.WARM if self.text else State.COLD
+
+    @property
+    def required_bytes(self) -> int:
+        own = self.facts.required_bytes if self.facts else 0
+        return own + (self._draft.required_bytes if self._draft else 0)
+
+    @property
+    def device_bytes(self) -> int:
+        if not self.engine:
+            return 0
+        return self.engine.geometry.device_bytes + (self._draft.device_bytes if self._draft else 0)
+
+    async def inspect(self) -> Facts:
+        """Reads the files again if the model is COLD, since they may have changed."""
+        if self.facts and self.text:
+            return self.facts
+        async with self._rising():
+            return await self._inspect()
+
+    async def load(self) -> None:
+        async with self._rising():
+            if self.text:
+                log.info("%s is already %s", self.name, self.state.name)
+                return
+            began = time.monotonic()
+            await self._inspect()
+            await asyncio.to_thread(self._premises.hooks.before_load, self._event)
+            await self._load()
+            self._arrived(began)
+
+    async def activate(self, memory: int) -> None:
+        """A failure to reach the device leaves the model WARM, if it can be that."""
+        async with self._rising():
+            began, from_cold = time.monotonic(), self.text is None
+            facts = await self._inspect()
+            if from_cold:
+                await asyncio.to_thread(self._premises.hooks.before_load, self._event)
+            try:
+                context = await asyncio.to_thread(self._open_context, memory)
+            except Exception:
+                await self._load()
+                raise
+            try:
+                text = await self._load()
+                await self._start_engine(context, facts, text)
+            except Exception:
+                await asyncio.to_thread(context.close)
+                raise
+            assert self.speed
+            if from_cold or not self.speed.load:
+                self.speed.load = time.monotonic() - began
+            self._arrived(began)
+            await self._keep_speed()
+
+    async def step_down(self, state: State) -> None:
+        async with self._lock:
+            if self.state <= state:
+                log.info("%s is already %s", self.name, self.state.name)
+                return
+            await self._stop_engine()
+            if state is State.COLD:
+                await self._unload()
+            else:
+                await asyncio.to_thread(self._backend.load)
+            log.info("%s is %s", self.name, self.state.name)
+        self._premises.changes.notify()
+
+    @asynccontextmanager
+    async def _rising(self) -> AsyncIterator[None]:
+        async with self._lock:
+            self.loading = True
+            self._premises.changes.notify()
+            try:
+                yield
+            except Exception as error:
+                expected = isinstance(error, LayawayError)
+                self.last_error = str(error) if expected else f"{type(error).__name__}: {error}"
+                log.error(
+                    "%s stays %s: %s", self.name, self.state.name, error, exc_info=not expected
+                )
+                raise FailedPrecondition(f"model {self.name}: {self.last_error}") from error
+            finally:
+                self.loading = False
+                self._premises.changes.notify()
+
+    def _arrived(self, began: float) -> None:
+        seconds = time.monotonic() - began
+        self.last_error = ""
+        metrics.LOAD.labels(self.name, self.state.name.lower()).observe(seconds)
+        log.info("%s is %s, after %.2f s", self.name, self.state.name, seconds)
+
+    async def _inspect(self) -> Facts:
+        if self.facts and self.text:
+            return self.facts
+        facts = await asyncio.to_thread(self._backend.inspect)
+        if self._draft:
+            await asyncio.to_thread(self._draft.inspect, facts)
+        if facts != self.facts:
+            self.facts, self.speed = facts, self._premises.speeds.read(facts.fingerprint)
+        return facts
+
+    async def _load(self) -> Text:
+        def load() -> Text:
+            try:
+                vocabulary = self._backend.load()
+                return Text(vocabulary, Replies(vocabulary, self.settings.chat_template))
+            except Exception:
+                self._backend.unload()
+                raise
+
+        self.text = self.text or await asyncio.to_thread(load)
+        return self.text
+
+    def _open_context(self, memory: int) -> Context:
+        if self._premises.device.is_cpu and self.required_bytes > memory:
+            raise FailedPrecondition(
+                f"it needs {self.required_bytes} bytes and the memory budget is {memory}; "
+                "lower --ctx, or raise --memory-budget"
+            )
+        return self._backend.activate(memory - (self._draft.required_bytes if self._draft else 0))
+
+    async def _start_engine(self, context: Context, facts: Facts, text: Text) -> None:
+        thread = self._premises.thread
+        if self.speed is None:
+            encoder = Capability.STREAMING not in facts.capabilities
+            self.speed = await thread.call(lambda: calibrate(context, encoder, time.monotonic))
+            self.speed.state_token_bytes = facts.kv_token_bytes
+        speculator = None
+        if Capability.SPECULATION in facts.capabilities:
+            draft = self._draft and await asyncio.to_thread(self._draft.open, text.vocabulary)
+            speculator = Speculator(self.speed, draft)
+        engine = Engine(
+            context,
+            facts,
+            self._premises.store,
+            self.speed,
+            prefill_chunk=self.settings.prefill_chunk,
+            speculator=speculator,
+            totals=self.totals,
+            wake=thread.send,
+        )
+        await thread.call(lambda: thread.engines.append(engine))
+        self.engine = engine
+
+    async def _stop_engine(self) -> None:
+        engine, thread = self.engine, self._premises.thread
+        if engine is None:
+            return
+
+        def stop() -> None:
+            thread.engines.remove(engine)
+            engine.close()
+
+        try:
+            await thread.call(stop)
+        except Exception:
+            log.exception("%s didn't leave the device cleanly", self.name)
+        self.engine = None
+        self.last_error = engine.fault or self.last_error
+        if self._draft:
+            await asyncio.to_thread(self._draft.unload)
+        await self._keep_speed()
+
+    async def _unload(self) -> None:
+        facts = self.facts
+        assert facts
+        await asyncio.to_thread(self._premises.hooks.before_unload, self._event)
+        await asyncio.to_thread(self._backend.unload)
+        await asyncio.wrap_future(self._premises.store.flush(lambda origin: origin.is_model(facts)))
+        self.text = None
+
+    async def _keep_speed(self) -> None:
+        if self.facts and self.speed:
+            await asyncio.to_thread(self._premises.speeds.write, self.facts.fingerprint, self.speed)

@@ -1,0 +1,207 @@
+"""Shares a device among models: activation on demand, the memory budget, and idle timers."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Coroutine, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from layaway.shared.errors import FailedPrecondition, LayawayError
+from layaway.worker.backends.base import Facts
+from layaway.worker.engine.engine import Engine
+from layaway.worker.residency.changes import Changes, wait_for
+from layaway.worker.residency.model import Model, State, Text
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_LEAST_TURN_SECONDS = 2.0
+_LOADS_A_TURN = 5
+"""A busy model keeps the device for this many of its load times after another asks for it."""
+
+
+@dataclass(frozen=True)
+class Policy:
+    memory_bytes: int
+    idle_deactivate: float
+    idle_unload: float
+    offloads: bool
+    """A model that is too large runs partly elsewhere, as on a GPU."""
+
+
+@dataclass
+class _Use:
+    """No user is added while `closing`, and a model steps down only when it has none."""
+
+    users: int = 0
+    waiting: int = 0
+    closing: int = 0
+    last_used: float = 0.0
+    opening: "asyncio.Task[None] | None" = field(default=None, repr=False)
+
+    @property
+    def idle(self) -> bool:
+        return not (self.users or self.waiting)
+
+
+class Residency:
+    def __init__(self, models: Sequence[Model], policy: Policy, changes: Changes) -> None:
+        self.policy = policy
+        self._changes = changes
+        self._uses = {model: _Use() for model in models}
+        self._turn = asyncio.Lock()
+        """Models take the device one at a time, in the order that they asked."""
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    @property
+    def used_bytes(self) -> int:
+        return sum(model.device_bytes for model in self._uses)
+
+    def required_bytes(self, model: Model) -> int:
+        needed = model.required_bytes
+        return min(needed, self.policy.memory_bytes) if self.policy.offloads else needed
+
+    async def facts(self, model: Model) -> Facts:
+        return model.facts or await self._finish(model.inspect())
+
+    @asynccontextmanager
+    async def engine(self, model: Model, activate: bool) -> AsyncIterator[tuple[Engine, Text]]:
+        """Keeps the model ACTIVE for the length of the block."""
+        use = self._uses[model]
+        use.waiting += 1
+        try:
+            while not (model.engine and model.text) or model.engine.fault or use.closing:
+                if not activate:
+                    state = "leaving the device" if model.engine else model.state.name
+                    raise FailedPrecondition(f"model {model.name} is {state}; call Activate first")
+                if use.opening is None or use.opening.done():
+                    use.opening = self._spawn(self._open(model))
+                await asyncio.shield(use.opening)
+        finally:
+            use.waiting -= 1
+            self._changes.notify()
+        use.users += 1
+        try:
+            yield model.engine, model.text
+        finally:
+            use.users -= 1
+            self._touch(model)
+
+    async def text(self, model: Model) -> Text:
+        """Loads the model if it is COLD."""
+        while not model.text:
+            await self.load(model)
+        self._touch(model)
+        return model.text
+
+    async def load(self, model: Model) -> None:
+        async def load() -> None:
+            await model.load()
+            self._touch(model)
+
+        await self._finish(load())
+
+    async def activate(self, model: Model) -> None:
+        if model.engine:
+            log.info("%s is already ACTIVE", model.name)
+        async with self.engine(model, activate=True):
+            pass
+
+    async def step_down(self, model: Model, state: State) -> None:
+        """Waits for running requests; new ones wait for it."""
+        await self._finish(self._step_down(model, state))
+
+    async def sweep(self) -> None:
+        """Runs for ever, stepping down the models that are idle or whose backend has failed."""
+        while True:
+            changed, now = self._changes.next, time.monotonic()
+            deadlines = []
+            for model, use in self._uses.items():
+                for deadline, state in self._deadlines(model, use):
+                    if deadline <= now:
+                        self._spawn(self._step_down(model, state))
+                        break
+                    deadlines.append(deadline)
+            await wait_for(changed, min(deadlines) - now if deadlines else None)
+
+    def _deadlines(self, model: Model, use: _Use) -> list[tuple[float, State]]:
+        if use.closing or model.loading:
+            return []
+        if model.engine and model.engine.fault:
+            return [(0, State.COLD)]
+        lowest = State.WARM if model.settings.keep_warm else State.COLD
+        limits = [(self.policy.idle_unload, lowest), (self.policy.idle_deactivate, State.WARM)]
+        return [
+            (use.last_used + seconds, state)
+            for seconds, state in limits
+            if seconds and use.idle and model.state > state
+        ]
+
+    def _step_down(self, model: Model, state: State) -> Coroutine[Any, Any, None]:
+        """Closes the model now, and not when the coroutine starts, so that nobody slips in."""
+        use = self._uses[model]
+        use.closing += 1
+
+        async def step_down() -> None:
+            try:
+                await self._changes.until(lambda: not use.users)
+                await model.step_down(state)
+            finally:
+                use.closing -= 1
+                self._changes.notify()
+
+        return step_down()
+
+    async def _open(self, model: Model) -> None:
+        use = self._uses[model]
+        await model.inspect()  # A download doesn't hold up the other models.
+        await self._changes.until(
+            lambda: not (use.closing or (model.engine and model.engine.fault))
+        )
+        async with self._turn:
+            if model.engine:
+                return
+            budget, needed = self.policy.memory_bytes, self.required_bytes(model)
+            if needed <= budget:
+                await self._make_room(needed)
+            try:
+                await model.activate(budget - self.used_bytes if needed <= budget else budget)
+            finally:
+                self._touch(model)
+
+    async def _make_room(self, needed: int) -> None:
+        """Idle models go first. A busy one gets a turn long enough that swapping can't thrash."""
+        asked_at = time.monotonic()
+        while self.used_bytes + needed > self.policy.memory_bytes:
+            changed = self._changes.next
+            active = [(model, use) for model, use in self._uses.items() if model.engine]
+            model, use = min(active, key=lambda pair: (not pair[1].idle, pair[1].last_used))
+            load_seconds = model.speed.load if model.speed else 0
+            left = asked_at + max(_LEAST_TURN_SECONDS, _LOADS_A_TURN * load_seconds)
+            left -= time.monotonic()
+            if use.idle or left <= 0:
+                await self._step_down(model, State.WARM)
+            else:
+                await wait_for(changed, left)
+
+    def _touch(self, model: Model) -> None:
+        self._uses[model].last_used = time.monotonic()
+        self._changes.notify()
+
+    async def _finish(self, transition: Coroutine[Any, Any, T]) -> T:
+        """A transition runs to its end, even if the caller who asked for it leaves."""
+        return await asyncio.shield(self._spawn(transition))
+
+    def _spawn(self, transition: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
+        def done(task: "asyncio.Task[T]") -> None:
+            self._tasks.discard(task)
+            with suppress(LayawayError, asyncio.CancelledError):  # The model has logged it.
+                task.result()
+
+        task = asyncio.create_task(transition)
+        self._tasks.add(task)
+        task.add_done_callback(done)
+        return task

@@ -1,0 +1,39 @@
+"""Keeps measured speeds on disk, so that a worker calibrates each model once."""
+
+import logging
+from pathlib import Path
+
+import xxhash
+from pydantic import TypeAdapter
+
+from layaway.worker.cache.disk import write_private
+from layaway.worker.devices import Device
+from layaway.worker.engine.speed import Speed
+
+log = logging.getLogger(__name__)
+
+_JSON = TypeAdapter(Speed)
+
+
+class SpeedBook:
+    def __init__(self, folder: Path, device: Device) -> None:
+        self._folder = folder
+        self._hardware = f"{device.description} {device.threads}"
+
+    def read(self, fingerprint: str) -> Speed | None:
+        try:
+            speed = _JSON.validate_json(self._path(fingerprint).read_bytes())
+        except (OSError, ValueError):
+            return None
+        costs = (speed.step, speed.row, speed.prefill_token)
+        return speed if all(0 < cost < 1e6 for cost in costs) else None
+
+    def write(self, fingerprint: str, speed: Speed) -> None:
+        try:
+            write_private(self._path(fingerprint), [_JSON.dump_json(speed)])
+        except OSError as error:
+            log.warning("can't keep measured speeds in %s: %s", self._folder, error.strerror)
+
+    def _path(self, fingerprint: str) -> Path:
+        key = xxhash.xxh3_64_hexdigest(f"{self._hardware} {fingerprint}".encode())
+        return self._folder / f"speed-{key}.json"

@@ -1,0 +1,43 @@
+"""Starts a worker."""
+
+import gc
+import os
+import sys
+
+from layaway.shared.cores import pinned_cores
+from layaway.shared.errors import ConfigurationError
+from layaway.shared.server import OnListening, run
+from layaway.shared.settings import Settings
+from layaway.worker.devices import find_device, list_devices
+
+
+def serve(settings: Settings, on_listening: OnListening | None = None) -> None:
+    """With no device named, it takes the first GPU, or else the CPU."""
+    if len(settings.devices) > 1:
+        raise ConfigurationError(
+            f"a worker has one --device, not {' and '.join(settings.devices)}; join cards as "
+            "cuda0+cuda1, or use `layaway serve` for a worker on each"
+        )
+    if not settings.models:
+        raise ConfigurationError("a worker needs a model: layaway worker [NAME=]MODEL")
+    _prepare_threads(settings)
+    spec = settings.devices[0] if settings.devices else list_devices()[0].name
+    device = find_device(spec, settings.threads)
+
+    from layaway.worker.service.service import WorkerService
+
+    # A full collection would stall a step to walk every imported module.
+    gc.freeze()
+    run(lambda: WorkerService(settings, device), settings, on_listening)
+
+
+def _prepare_threads(settings: Settings) -> None:
+    """Native libraries read these once, as they load; hence the late imports."""
+    os.environ["OPENBLAS_NUM_THREADS"] = os.environ["RAYON_NUM_THREADS"] = "1"
+    if settings.share_cores:
+        os.environ["OMP_WAIT_POLICY"] = "passive"
+    cores = pinned_cores(settings.devices[0].lower()) if settings.devices else None
+    if cores and hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, cores)
+    # The device's thread needs the interpreter back promptly after each step.
+    sys.setswitchinterval(0.0005)

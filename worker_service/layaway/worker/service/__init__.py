@@ -1,0 +1,1 @@
+"""The gRPC service. Protobuf messages go no deeper than this and `reply.wire`."""

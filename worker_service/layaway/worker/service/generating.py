@@ -1,0 +1,135 @@
+"""Generate, GenerateOnce and GenerateBatch."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from layaway.shared import limits, marks
+from layaway.shared.callers import current_caller
+from layaway.shared.errors import InvalidArgument, LayawayError
+from layaway.v1 import generation_pb2 as pb
+from layaway.worker import metrics
+from layaway.worker.engine.generation import Generation
+from layaway.worker.reply import Reply, wire
+from layaway.worker.service.labels import label_for
+from layaway.worker.worker import Worker
+
+log = logging.getLogger(__name__)
+
+
+async def generate(
+    worker: Worker, message: pb.GenerateRequest
+) -> AsyncGenerator[pb.GenerateResponse, None]:
+    model = worker.model(message.model)
+    request = wire.read_request(message, model.settings.sampling)
+    tenant = current_caller.get().tenant
+    estimate = len(message.token_ids) or message.ByteSize() // marks.CHARACTERS_PER_TOKEN
+    with worker.ticket(model, message.device, estimate, message.expected_tokens) as ticket:
+        await worker.require(model, *request.needs)
+        async with worker.residency.engine(model, message.activate) as (engine, text):
+
+            def prepare() -> Generation:
+                reply = text.replies.open(request, engine.facts.context)
+                return _generation(message, tenant, reply)
+
+            job = await asyncio.to_thread(prepare)
+            try:
+                async with aclosing(worker.follow(ticket, engine, job)) as news:
+                    async for _ in news:
+                        # The model needn't stay ACTIVE while the client reads the end.
+                        if job.outputs and not job.ended:
+                            yield _token(job)
+            except LayawayError:
+                if job.outputs:
+                    yield _token(job)
+                raise
+            finally:
+                _count(model.name, job)
+    if job.outputs:
+        yield _token(job)
+    yield pb.GenerateResponse(result=_result(job, model.name, worker.name))
+
+
+async def generate_once(worker: Worker, message: pb.GenerateRequest) -> pb.GenerateOnceResponse:
+    whole = pb.GenerateOnceResponse()
+    async with aclosing(generate(worker, message)) as events:
+        async for event in events:
+            whole.logprobs.extend(event.token.logprobs)
+            whole.traces.extend(event.token.traces)
+    whole.result.CopyFrom(event.result)
+    return whole
+
+
+async def generate_batch(
+    worker: Worker, batch: pb.GenerateBatchRequest
+) -> pb.GenerateBatchResponse:
+    """The members are ordinary requests, so admission finds the prefix that they share."""
+    if not batch.requests:
+        raise InvalidArgument("requests is empty")
+    limits.check_size("requests", len(batch.requests), limits.BATCH_REQUESTS, "entries")
+
+    async def member(message: pb.GenerateRequest) -> pb.BatchItem:
+        try:
+            return pb.BatchItem(reply=await generate_once(worker, message))
+        except LayawayError as error:
+            return pb.BatchItem(error=pb.Error(code=error.code, message=str(error)))
+
+    return pb.GenerateBatchResponse(items=await asyncio.gather(*map(member, batch.requests)))
+
+
+def _generation(message: pb.GenerateRequest, tenant: str, reply: Reply) -> Generation:
+    def published(text: str | None = None) -> tuple[int, ...]:
+        return marks.published(marks.marks_of(message, tenant, text))
+
+    label = label_for(tenant, message.cache_salt, message.session, published())
+    return Generation(
+        reply,
+        label,
+        speculate=reply.request.speculation,
+        final_marks=lambda: published(reply.whole().text),
+    )
+
+
+def _token(job: Generation) -> pb.GenerateResponse:
+    outputs = [job.outputs.popleft() for _ in range(len(job.outputs))]
+    return pb.GenerateResponse(token=wire.write_token(outputs))
+
+
+def _reused(job: Generation) -> int:
+    return min(job.reused or 0, len(job.reply.prompt))
+
+
+def _result(job: Generation, model: str, worker: str) -> pb.Result:
+    result = wire.write_result(job.reply)
+    result.model, result.worker = model, worker
+    usage, timings = result.usage, result.timings
+    usage.reused_tokens = _reused(job)
+    usage.drafted_tokens, usage.accepted_tokens, usage.steps = job.drafted, job.accepted, job.steps
+    first_token_at = job.first_output_at or job.ended_at
+    timings.queue_seconds = job.started_at - job.submitted_at
+    timings.prefill_seconds = first_token_at - job.started_at
+    timings.decode_seconds = job.ended_at - first_token_at
+    return result
+
+
+def _count(model: str, job: Generation) -> None:
+    reply = job.reply
+    generated = len(reply.tokens) - len(reply.request.resume_ids)
+    counts = {
+        "prompt": len(reply.prompt),
+        "reused": _reused(job),
+        "generated": max(generated, 0),
+        "drafted": job.drafted,
+        "accepted": job.accepted,
+        "forced": reply.forced_tokens,
+    }
+    for kind, count in counts.items():
+        metrics.TOKENS[kind].labels(model).inc(count)
+    if job.first_output_at is not None:
+        metrics.QUEUE.labels(model).observe(job.started_at - job.submitted_at)
+        metrics.FIRST_TOKEN.labels(model).observe(job.first_output_at - job.submitted_at)
+        if job.ended and generated > 1:
+            between = (job.ended_at - job.first_output_at) / (generated - 1)
+            metrics.BETWEEN_TOKENS.labels(model).observe(between)
+    log.info("reply ended", extra={"model": model, **counts})

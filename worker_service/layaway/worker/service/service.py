@@ -1,0 +1,78 @@
+"""The worker as a server runs it: start-up, draining and shutdown."""
+
+import asyncio
+import logging
+import socket
+from contextlib import suppress
+
+import grpc
+from prometheus_client import REGISTRY
+
+from layaway.shared.callers import InternalGate
+from layaway.shared.errors import LayawayError
+from layaway.shared.service import Service
+from layaway.shared.settings import Settings
+from layaway.v1 import worker_pb2_grpc
+from layaway.worker.devices import Device
+from layaway.worker.residency.model import Model
+from layaway.worker.service.gauges import Gauges
+from layaway.worker.service.servicer import Servicer
+from layaway.worker.service.status import Reporter
+from layaway.worker.worker import Worker
+
+log = logging.getLogger(__name__)
+
+_STUCK_SECONDS = 300
+_SAVING_SECONDS = 30
+
+
+class WorkerService(Service):
+    grpc_name = "layaway.v1.WorkerService"
+
+    def __init__(self, settings: Settings, device: Device) -> None:
+        self.gate = InternalGate(settings)
+        self._settings = settings
+        name = settings.name or f"{socket.gethostname()}/{device.name}"
+        self._worker = Worker(name, device, settings)
+        self._reporter = Reporter(self._worker)
+        self._sweeper = asyncio.create_task(self._worker.residency.sweep())
+        self._scanned = self._worker.store.open()
+        REGISTRY.register(Gauges(self._worker))
+
+    def register(self, server: grpc.aio.Server) -> None:
+        servicer = Servicer(self._worker, self._reporter)
+        worker_pb2_grpc.add_WorkerServiceServicer_to_server(servicer, server)
+
+    def alive(self) -> bool:
+        return self._worker.thread.step_seconds < _STUCK_SECONDS
+
+    async def start(self) -> None:
+        """A model that can't be had is logged, and tried again when it is asked for."""
+        residency = self._worker.residency
+        for model in self._worker.models.values():
+            with suppress(LayawayError):
+                await residency.facts(model)
+                if self._settings.preload and self._has_room(model):
+                    await residency.activate(model)
+        await asyncio.wrap_future(self._scanned)
+
+    async def drain(self) -> None:
+        """Routers take conversations elsewhere, then stop watching."""
+        try:
+            await self._worker.drain(self._settings.drain_timeout / 2)
+            await self._worker.changes.until(lambda: not self._reporter.watchers)
+        finally:
+            self._reporter.close()
+
+    async def close(self) -> None:
+        self._sweeper.cancel()
+        try:
+            await asyncio.wait_for(self._worker.close(), _SAVING_SECONDS)
+        except TimeoutError:
+            log.error("gave up saving cached state after %d s", _SAVING_SECONDS)
+
+    def _has_room(self, model: Model) -> bool:
+        residency = self._worker.residency
+        return (
+            residency.used_bytes + residency.required_bytes(model) <= residency.policy.memory_bytes
+        )

@@ -1,0 +1,132 @@
+"""SaveState, RestoreState and ClearState."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator
+from dataclasses import replace
+
+from layaway.shared import limits
+from layaway.shared.callers import current_caller
+from layaway.shared.errors import FailedPrecondition, InvalidArgument, NotFound, TooLong
+from layaway.v1 import generation_pb2 as pb
+from layaway.worker.backends.base import Capability
+from layaway.worker.cache import envelope
+from layaway.worker.cache.conversation import Conversation, Label, Selector, Snapshot
+from layaway.worker.engine.job import Job
+from layaway.worker.residency.model import Model
+from layaway.worker.service.labels import label_for
+from layaway.worker.worker import Worker
+
+
+async def save_state(
+    worker: Worker, request: pb.SaveStateRequest
+) -> AsyncGenerator[pb.StateChunk, None]:
+    model = worker.model(request.model)
+    by_id = request.HasField("conversation")
+    if by_id == bool(request.session):
+        raise InvalidArgument("set exactly one of session and conversation")
+    session = label_for(current_caller.get().tenant, "", request.session).session
+
+    def wanted(conversation: Conversation) -> bool:
+        if by_id:
+            return conversation.id == request.conversation
+        return conversation.label.session == session
+
+    snapshot = await _find(worker, model, wanted)
+    if snapshot is None:
+        name = f"conversation {request.conversation}" if by_id else f"session {request.session!r}"
+        raise NotFound(f"{name} has no state for model {model.name} on {worker.name}")
+    for part in await asyncio.to_thread(envelope.pack, snapshot):
+        for start in range(0, len(part), limits.STATE_CHUNK_BYTES):
+            yield pb.StateChunk(data=bytes(part[start : start + limits.STATE_CHUNK_BYTES]))
+
+
+async def restore_state(
+    worker: Worker, parts: AsyncIterator[pb.RestoreStateRequest]
+) -> pb.RestoreStateResponse:
+    first = await anext(parts, pb.RestoreStateRequest())
+    model = worker.model(first.model)
+    with worker.ticket(model, first.device) as ticket:
+        facts = await worker.require(model, Capability.KV_CACHE)
+        snapshot = await asyncio.to_thread(envelope.unpack, await _receive(first, parts))
+        tokens = snapshot.conversation.tokens
+        if not snapshot.origin.is_model(facts):
+            raise FailedPrecondition(f"the state was saved from other weights than {model.name}'s")
+        if len(tokens) > facts.context:
+            raise TooLong(len(tokens), facts.context)
+
+        job = Job(tokens, wanted=len(tokens), label=_label(first, snapshot.conversation.label))
+        async with worker.residency.engine(model, first.activate) as (engine, text):
+            if not 0 <= min(tokens) <= max(tokens) < text.vocabulary.size:
+                raise InvalidArgument("the saved state has a token outside the model's vocabulary")
+            if engine.cache.origin.reads(snapshot.origin) and not first.rebuild:
+                job.snapshot = snapshot
+            offered = job.snapshot is not None
+            del snapshot
+            await worker.run(ticket, engine, job)
+    return pb.RestoreStateResponse(
+        tokens=len(tokens), rebuilt=not (offered and job.restored), worker=worker.name
+    )
+
+
+async def clear_state(worker: Worker, request: pb.ClearStateRequest) -> pb.ClearStateResponse:
+    if not (request.session or request.prefixes or request.all):
+        raise InvalidArgument("set one of session, prefixes and all")
+    label = label_for(current_caller.get().tenant, "", request.session)
+    models = [worker.model(request.model)] if request.model else list(worker.models.values())
+    facts = await worker.residency.facts(models[0]) if request.model else None
+
+    def unwanted(conversation: Conversation) -> bool:
+        theirs = conversation.label
+        return theirs.tenant == label.tenant and (request.all or theirs.session == label.session)
+
+    def clear_device() -> list[Conversation]:
+        engines = [
+            e for e in worker.thread.engines if facts is None or e.cache.origin.is_model(facts)
+        ]
+        return [each for engine in engines for each in engine.cache.clear(unwanted)]
+
+    # State moves from the device to the store, so in this order none slips between the two.
+    cleared = await worker.thread.call(clear_device)
+    stored = worker.store.select(facts, unwanted)
+    await asyncio.wrap_future(worker.store.remove(stored))
+    worker.changes.notify()
+    ids = {each.id for each in cleared} | {entry.conversation.id for entry in stored}
+    return pb.ClearStateResponse(cleared=len(ids))
+
+
+async def _find(worker: Worker, model: Model, wanted: Selector) -> Snapshot | None:
+    facts = await worker.require(model, Capability.KV_CACHE)
+
+    def from_device() -> Snapshot | None:
+        engine = model.engine
+        usable = engine and engine in worker.thread.engines and not engine.fault
+        return engine.cache.snapshot(wanted) if engine and usable else None
+
+    if snapshot := await worker.thread.call(from_device):
+        return snapshot
+    for entry in worker.store.select(facts, wanted):
+        if snapshot := await asyncio.wrap_future(worker.store.fetch(entry)):
+            return snapshot
+    return None
+
+
+async def _receive(
+    first: pb.RestoreStateRequest, rest: AsyncIterator[pb.RestoreStateRequest]
+) -> bytearray:
+    """Stops at the first sign that this is no state, or more than it says it is."""
+    data = bytearray(first.data)
+    async for part in rest:
+        data += part.data
+        size = envelope.announced_size(data)
+        limits.check_size("the saved state", size or 0, limits.STATE_BYTES, "bytes")
+        if size is not None and len(data) > size:
+            break
+    return data
+
+
+def _label(request: pb.RestoreStateRequest, saved: Label) -> Label:
+    if request.keep_identity:
+        return saved
+    label = label_for(current_caller.get().tenant, request.cache_salt, request.session)
+    # Marks cover their scope, so in another they would match nothing.
+    return replace(label, marks=saved.marks) if label.scope == saved.scope else label

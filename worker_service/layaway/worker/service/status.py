@@ -1,0 +1,125 @@
+"""GetInfo and WatchStatus."""
+
+import asyncio
+import os
+import uuid
+from collections.abc import AsyncGenerator, Iterable
+from itertools import chain, islice
+
+from layaway.shared.settings.models import DEFAULT_SLOTS
+from layaway.v1 import worker_pb2 as pb
+from layaway.worker.backends.base import Capability
+from layaway.worker.cache.conversation import Conversation
+from layaway.worker.engine.generation import Generation
+from layaway.worker.residency.changes import wait_for
+from layaway.worker.residency.model import Model, State
+from layaway.worker.worker import Ticket, Worker
+
+_HEARTBEAT_SECONDS = 0.8
+_LEAST_GAP_SECONDS = 0.1
+_MOST_CONVERSATIONS = 256
+
+
+class Reporter:
+    """It reads what the device's thread is changing, so its counts may be a step apart."""
+
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        self._instance = uuid.uuid4().hex
+        self._closed = False
+        self.watchers = 0
+
+    async def watch(self) -> AsyncGenerator[pb.WorkerStatus, None]:
+        changes = self._worker.changes
+        self.watchers += 1
+        try:
+            while not self._closed:
+                changed = changes.next
+                yield self.worker_status(self._worker.models.values())
+                await asyncio.sleep(_LEAST_GAP_SECONDS)
+                await wait_for(changed, _HEARTBEAT_SECONDS - _LEAST_GAP_SECONDS)
+        finally:
+            self.watchers -= 1
+            changes.notify()
+
+    def close(self) -> None:
+        """Ends every watch."""
+        self._closed = True
+        self._worker.changes.notify()
+
+    def worker_status(self, models: Iterable[Model]) -> pb.WorkerStatus:
+        worker = self._worker
+        return pb.WorkerStatus(
+            name=worker.name,
+            device=worker.device.name,
+            description=worker.device.description,
+            pid=os.getpid(),
+            instance=self._instance,
+            draining=worker.draining,
+            memory_budget_bytes=worker.residency.policy.memory_bytes,
+            memory_used_bytes=worker.residency.used_bytes,
+            step_seconds=worker.thread.step_seconds,
+            models=map(self.model_status, models),
+        )
+
+    def model_status(self, model: Model) -> pb.ModelStatus:
+        worker = self._worker
+        status = pb.ModelStatus(
+            name=model.name,
+            state=pb.ModelState.ValueType(model.state),
+            loading=model.loading,
+            last_error=model.last_error,
+            backend=model.settings.backend,
+            slots=model.settings.slots or DEFAULT_SLOTS,
+            device_bytes=model.device_bytes,
+            required_bytes=worker.residency.required_bytes(model),
+            work=[_work(ticket) for ticket in worker.tickets if ticket.model is model],
+            steps=model.totals.steps,
+        )
+        if facts := model.facts:
+            status.format, status.architecture = facts.format, facts.architecture
+            status.parameters, status.quantization = facts.parameters, facts.quantization
+            status.context, status.slots = facts.context, facts.slots
+            status.fingerprint = facts.fingerprint
+            status.capabilities.extend(
+                pb.Capability.Value(f"CAPABILITY_{each.name}")
+                for each in Capability
+                if each in facts.capabilities
+            )
+            status.host_bytes = 0 if model.state is State.COLD else facts.weight_bytes
+            for conversation in islice(self._conversations(model), _MOST_CONVERSATIONS):
+                status.conversations.add(
+                    id=conversation.id,
+                    marks=conversation.label.marks,
+                    session=conversation.label.session,
+                    tokens=len(conversation.tokens),
+                )
+        if speed := model.speed:
+            status.speed.step_seconds = speed.step
+            status.speed.sequence_seconds = speed.row
+            status.speed.prefill_token_seconds = speed.prefill_token
+            status.speed.load_seconds = speed.load
+            status.speed.state_token_bytes = speed.state_token_bytes
+        if engine := model.engine:
+            status.kv_tokens = engine.cache.ledger.cells
+            status.kv_used_tokens = engine.cache.ledger.used
+        return status
+
+    def _conversations(self, model: Model) -> Iterable[Conversation]:
+        on_device = list(model.engine.cache.idle.values()) if model.engine else []
+        stored = self._worker.store.select(model.facts, limit=_MOST_CONVERSATIONS)
+        return chain(reversed(on_device), (entry.conversation for entry in stored))
+
+
+def _work(ticket: Ticket) -> pb.Work:
+    work = pb.Work(
+        request_id=ticket.request_id,
+        prefill_tokens=ticket.estimated_tokens,
+        expected_tokens=ticket.expected_tokens,
+    )
+    if job := ticket.job:
+        work.running = job.sequence is not None
+        work.prefill_tokens = max(job.pending - 1, 0)
+        if isinstance(job, Generation):
+            work.generated_tokens = len(job.reply.tokens)
+    return work

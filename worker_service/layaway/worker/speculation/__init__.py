@@ -1,0 +1,1 @@
+"""Guesses at the next tokens, for the model to check in one step."""

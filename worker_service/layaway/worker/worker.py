@@ -1,0 +1,169 @@
+"""A device, its models, and the requests in progress on them."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, contextmanager, suppress
+from dataclasses import dataclass
+
+from layaway.shared.callers import current_caller
+from layaway.shared.errors import (
+    Cancelled,
+    LayawayError,
+    NotFound,
+    Overloaded,
+    Unavailable,
+    Unimplemented,
+)
+from layaway.shared.folders import cache_dir
+from layaway.shared.settings.worker import WorkerSettings
+from layaway.worker import metrics
+from layaway.worker.backends.base import Capability, Facts
+from layaway.worker.cache.store import StateStore
+from layaway.worker.devices import Device
+from layaway.worker.engine.engine import Engine
+from layaway.worker.engine.job import Job
+from layaway.worker.engine.thread import DeviceThread
+from layaway.worker.residency.changes import Changes
+from layaway.worker.residency.hooks import Hooks
+from layaway.worker.residency.model import Model, Premises, State
+from layaway.worker.residency.residency import Policy, Residency
+from layaway.worker.residency.speeds import SpeedBook
+
+_MEMORY_SHARE = 0.9
+
+
+@dataclass(eq=False)
+class Ticket:
+    """A request, from its arrival to its end."""
+
+    model: Model
+    request_id: str
+    estimated_tokens: int
+    expected_tokens: int
+    job: Job | None = None
+
+
+class Worker:
+    def __init__(self, name: str, device: Device, settings: WorkerSettings) -> None:
+        self.name = name
+        self.device = device
+        self.changes = Changes()
+        self.thread = DeviceThread(settings.stream_interval, self.changes.notify)
+        folder = (settings.state_dir or cache_dir() / "state") / device.name
+        self.store = StateStore(folder, settings.state_memory, settings.state_disk)
+        hooks = Hooks(settings.before_load, settings.before_unload)
+        speeds = SpeedBook(folder, device)
+        premises = Premises(device, self.thread, self.store, speeds, hooks, self.changes)
+        self.models = {
+            name: Model(name, settings.model(name), premises)
+            for name, model in settings.models.items()
+            if model.runs_on(device.name)
+        }
+        budget = settings.memory_budget
+        policy = Policy(
+            memory_bytes=int(device.memory_bytes * _MEMORY_SHARE) if budget is None else budget,
+            idle_deactivate=settings.idle_deactivate,
+            idle_unload=settings.idle_unload,
+            offloads=not device.is_cpu,
+        )
+        self.residency = Residency(list(self.models.values()), policy, self.changes)
+        self.tickets: dict[Ticket, None] = {}
+        self.draining = False
+        self._handing_over = False
+        self._max_waiting = settings.max_waiting
+        for model in self.models:
+            metrics.declare(model)
+
+    def model(self, name: str) -> Model:
+        if name in ("", "auto") and self.models:
+            return next(iter(self.models.values()))
+        if name not in self.models:
+            offered = ", ".join(self.models) or "none"
+            raise NotFound(f"unknown model {name[:80]!r}; {self.name} has {offered}")
+        return self.models[name]
+
+    async def require(self, model: Model, *needed: Capability) -> Facts:
+        facts = await self.residency.facts(model)
+        if missing := sorted(
+            each.name.lower() for each in needed if each not in facts.capabilities
+        ):
+            raise Unimplemented(f"model {model.name} lacks the capability {', '.join(missing)}")
+        return facts
+
+    @contextmanager
+    def ticket(
+        self, model: Model, device: str, estimated_tokens: int = 0, expected_tokens: int = 0
+    ) -> Iterator[Ticket]:
+        """Admits a request that runs the model, and counts it on every path out."""
+        if device not in ("", self.name, self.device.name, self.device.name.partition("@")[0]):
+            raise NotFound(f"unknown device {device[:80]!r}; this worker is {self.device.name}")
+        if self.draining:
+            raise Unavailable(f"{self.name} is shutting down")
+        if len(self.tickets) >= self._max_waiting:
+            metrics.REQUESTS.labels(model.name, Overloaded.code.name.lower()).inc()
+            raise Overloaded(
+                f"{self.name} has {self._max_waiting} unfinished requests, the limit (max_waiting)"
+            )
+        ticket = Ticket(model, current_caller.get().request_id, estimated_tokens, expected_tokens)
+        self.tickets[ticket] = None
+        began, outcome = time.monotonic(), LayawayError.code.name
+        try:
+            yield ticket
+            outcome = "ok"
+        except LayawayError as error:
+            outcome = error.code.name
+            raise
+        except (asyncio.CancelledError, GeneratorExit):
+            outcome = Cancelled.code.name
+            raise
+        finally:
+            del self.tickets[ticket]
+            self.changes.notify()
+            metrics.REQUESTS.labels(model.name, outcome.lower()).inc()
+            metrics.REQUEST.labels(model.name).observe(time.monotonic() - began)
+
+    async def follow(self, ticket: Ticket, engine: Engine, job: Job) -> AsyncGenerator[None, None]:
+        """Runs a job, and yields whenever it may have output. Closing this cancels the job."""
+        if self._handing_over:
+            raise Unavailable(f"{self.name} is shutting down")
+        news = asyncio.Event()
+        ticket.job, job.on_news = job, news.set
+        self.thread.send(lambda: engine.submit(job))
+        try:
+            ended = False
+            while not ended:
+                await news.wait()
+                news.clear()
+                ended = job.ended
+                yield
+        finally:
+            if not job.ended:
+                self.thread.send(lambda: engine.cancel(job))
+        if job.error:
+            raise job.error
+
+    async def run(self, ticket: Ticket, engine: Engine, job: Job) -> None:
+        async with aclosing(self.follow(ticket, engine, job)) as news:
+            async for _ in news:
+                pass
+
+    async def drain(self, seconds: float) -> None:
+        """Refuses new work, and gives the rest this long before it is sent to resume elsewhere."""
+        self.draining = True
+        self.changes.notify()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self.changes.until(lambda: not self.tickets)
+        self._handing_over = True
+        await self.thread.call(self._hand_over)
+
+    async def close(self) -> None:
+        """Unloads every model, which takes its cached state to disk."""
+        loaded = [model for model in self.models.values() if model.state is not State.COLD]
+        await asyncio.gather(*(self.residency.step_down(model, State.COLD) for model in loaded))
+
+    def _hand_over(self) -> None:
+        for engine in self.thread.engines:
+            for job in engine.admission.jobs:
+                engine.cancel(job, Unavailable(f"{self.name} is shutting down"))
