@@ -166,3 +166,6 @@ def test_a_tokenizer_comes_without_its_weights_and_only_once(hub, tmp_path):
     assert sorted(hub.downloads) == ["config.json", "tokenizer.json", "tokenizer_config.json"]
     hub.requests.clear()
     assert (fetch_tokenizer("acme/tiny"), hub.requests) == (folder, [])
+    hub.stop()
+    with pytest.raises(Unavailable, match="acme/tiny"):
+        fetch("acme/tiny")

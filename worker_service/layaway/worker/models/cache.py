@@ -69,7 +69,7 @@ class Entry:
                 label = f"{repository.partition('/')[2]}-{variant}"
                 identity = f"{repository}:{variant} {tag is None}"
         digest = hashlib.sha256(os.fsencode(identity)).hexdigest()[:12]
-        return cls(cache_dir() / "models", f"{label.replace('/', '-')[:60]}-{digest}")
+        return cls(cache_dir().absolute() / "models", f"{label.replace('/', '-')[:60]}-{digest}")
 
     @property
     def gguf(self) -> Path:

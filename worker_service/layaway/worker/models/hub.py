@@ -71,10 +71,12 @@ class Repository:
             with _explained(name):
                 info = HfApi().model_info(name, timeout=_LISTING_TIMEOUT_SECONDS)
         except Unavailable:
-            if (copy := downloaded_copy(name)) is None:
-                raise
-            files = (path.relative_to(copy).as_posix() for path in copy.rglob("*"))
-            return cls(name, tuple(files), copy)
+            if copy := downloaded_copy(name):
+                files = (path.relative_to(copy).as_posix() for path in copy.rglob("*"))
+                offline = cls(name, tuple(files), copy)
+                if offline.has_safetensors or offline.ggufs:
+                    return offline
+            raise
         return cls(name, tuple(file.rfilename for file in info.siblings or ()))
 
     @property

@@ -6,6 +6,7 @@ It aborts on some inputs, and it logs through a global callback that belongs to 
 import ctypes
 import os
 import re
+import signal
 import subprocess
 import sys
 from collections import deque
@@ -37,6 +38,8 @@ def quantize(source: Path, target: Path, quant: str) -> None:
 def _main(source: str, target: str, quant: str) -> int:
     import llama_cpp  # Only the child needs it.
 
+    # If the parent goes, the next line of the log ends this process.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     params = llama_cpp.llama_model_quantize_default_params()
     params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{quant.upper()}")
     paths = os.fsencode(source), os.fsencode(target)
