@@ -1,11 +1,12 @@
 """The entry point: the commands, and errors as one line and an exit code."""
 
+import io
 import sys
 from typing import Annotated
 
 import typer
 
-from layaway.cli import chat, fleet, offline, services
+from layaway.cli import chat, fleet, offline, scorer_tools, services
 from layaway.cli.terminal import complain
 from layaway.shared.errors import (
     ConfigurationError,
@@ -55,6 +56,8 @@ def _root(
 
 _scorer = typer.Typer()
 _scorer.callback(invoke_without_command=True)(services.scorer)
+_scorer.command("train")(scorer_tools.train)
+_scorer.command("eval")(scorer_tools.evaluate)
 
 for _command in (services.serve, services.router, services.worker):
     app.command(rich_help_panel="Run a server")(_command)
@@ -66,6 +69,9 @@ for _command in (offline.pull, offline.devices, offline.route):
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A model may write characters that the terminal's encoding lacks.
+        sys.stdout.reconfigure(errors="replace")
     try:
         sys.exit(app(prog_name="layaway", standalone_mode=False))
     except LayawayError as error:

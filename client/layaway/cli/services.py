@@ -1,9 +1,9 @@
 """The commands that run a server."""
 
 import json
+import os
 import subprocess
 import sys
-from pathlib import Path
 from typing import Any
 
 import typer
@@ -23,11 +23,14 @@ from layaway.cli.flags import (
     with_settings,
 )
 from layaway.cli.terminal import complain, note
-from layaway.shared.errors import ConfigurationError, LayawayError
+from layaway.shared.errors import ConfigurationError
 from layaway.shared.logs import configure_logs
 from layaway.shared.settings import Settings
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+# Other processes list devices and convert models, so that the router never loads llama.cpp.
+_PYTHON = (sys.executable, "-P", "-m")
 
 
 @with_settings(MODELS, ROUTING, LAYA, STATE, SERVER, SECURITY, WEB)
@@ -48,7 +51,7 @@ def serve(models: Models = None, **flags: Any) -> None:
 
     local = []
     if settings.models:
-        local = [server.LocalDevice(**device) for device in _find_devices(settings.devices)]
+        local = [server.LocalDevice(**device) for device in find_devices(settings.devices)]
         _fetch_models(settings)
     server.serve(settings, local)
 
@@ -87,9 +90,8 @@ def scorer(context: typer.Context, **flags: Any) -> None:
     server.serve(settings)
 
 
-def _find_devices(specs: list[str]) -> list[dict[str, Any]]:
-    """Asks another process, so that the router never loads llama.cpp or holds a GPU."""
-    command = [sys.executable, "-P", "-m", "layaway.worker.devices", *specs]
+def find_devices(specs: list[str]) -> list[dict[str, Any]]:
+    command = [*_PYTHON, "layaway.worker.devices", *specs]
     answer = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     if answer.returncode == 0:
         devices: list[dict[str, Any]] = json.loads(answer.stdout.splitlines()[-1])
@@ -107,11 +109,7 @@ def _fetch_models(settings: Settings) -> None:
         if model.backend != "llama":
             continue
         for source in filter(None, (model.source, model.draft)):
-            if Path(source).expanduser().is_file():
-                continue
-            with needs_extra("all"):
-                from layaway.worker.models import fetch
-            try:
-                fetch(source, model.quant)
-            except LayawayError as error:
-                complain(f"model {name}: {error}", "warning")
+            if not os.path.isfile(os.path.expanduser(source)):  # noqa: PTH111, PTH113
+                command = [*_PYTHON, "layaway.cli", "pull", f"--quant={model.quant}", "--", source]
+                if subprocess.run(command, stdout=subprocess.DEVNULL).returncode:
+                    complain(f"starting anyway; a request for {name} tries it again", "warning")

@@ -1,8 +1,6 @@
 """Builds the settings from flags, then `LAYAWAY_*` variables, then a TOML file."""
 
-import codecs
 import os
-import tomllib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
@@ -13,11 +11,10 @@ from pydantic_core import ErrorDetails
 
 from layaway.shared.errors import ConfigurationError
 from layaway.shared.settings import Settings
+from layaway.shared.settings.file import read_file
 from layaway.shared.settings.models import split_model
 
 _KEYS = {name: field.alias or name for name, field in Settings.model_fields.items()}
-_PATHS = {"state_dir", "tls_cert", "tls_key", "tls_ca", "library", "classifier"}
-_PATHS_OR_HUB_IDS = {"source", "tokenizer", "draft", "laya"}
 
 
 def load_settings(
@@ -31,7 +28,10 @@ def load_settings(
         config = Path(environment["LAYAWAY_CONFIG"])
     given = {key: value for key, value in (flags or {}).items() if value not in (None, [], ())}
     values: dict[str, Any] = {}
-    for layer in (_read_file(config) if config else {}, _read_variables(environment), given):
+    for layer in (read_file(config) if config else {}, _read_variables(environment), given):
+        for plural, singular in _KEYS.items():
+            if plural != singular and {plural, singular} <= layer.keys():
+                raise ConfigurationError(f"{singular} and {plural} are one setting; keep one")
         values.update({_KEYS.get(key, key): value for key, value in layer.items()})
 
     arguments = models or filter(None, environment.get("LAYAWAY_MODELS", "").split(","))
@@ -39,7 +39,12 @@ def load_settings(
     try:
         return Settings.model_validate(values)
     except ValidationError as error:
-        raise ConfigurationError("; ".join(map(_explain, error.errors()))) from None
+        faults = error.errors()
+        # A misspelt key also leaves the right one missing, which needs no second mention.
+        unknown = [fault for fault in faults if fault["type"] == "extra_forbidden"]
+        raise ConfigurationError("; ".join(map(_explain, unknown or faults))) from None
+    except RuntimeError:
+        raise ConfigurationError("a path begins with ~ and names no user's home folder") from None
 
 
 def _read_variables(environment: Mapping[str, str]) -> dict[str, str]:
@@ -50,36 +55,6 @@ def _read_variables(environment: Mapping[str, str]) -> dict[str, str]:
         if value and not value.startswith("tcp://"):
             values[key] = value
     return values
-
-
-def _read_file(path: Path) -> dict[str, Any]:
-    try:
-        data = path.expanduser().read_bytes()
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-        table = tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
-    except OSError as error:
-        raise ConfigurationError(f"can't read {path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ConfigurationError(f"{path}, line {line}, isn't UTF-8; save it as UTF-8") from None
-    except (ValueError, RecursionError) as error:
-        raise ConfigurationError(f"{path} isn't valid TOML: {error}") from None
-    _anchor_paths(table, path.expanduser().absolute().parent)
-    if isinstance(models := table.get("models"), dict):
-        for model in models.values():
-            if isinstance(model, dict):
-                _anchor_paths(model, path.expanduser().absolute().parent)
-    return table
-
-
-def _anchor_paths(table: dict[str, Any], folder: Path) -> None:
-    """Relative paths in a file mean the same wherever the command runs."""
-    for key in table.keys() & (_PATHS | _PATHS_OR_HUB_IDS):
-        value = table[key]
-        if isinstance(value, str) and value and not value.startswith("~"):
-            is_path = key in _PATHS or value.startswith(".") or os.path.exists(folder / value)  # noqa: PTH110
-            table[key] = str(folder / value) if is_path else value
 
 
 def _merge_models(arguments: Iterable[str], tables: Any) -> dict[str, Any]:
@@ -99,14 +74,24 @@ def _merge_models(arguments: Iterable[str], tables: Any) -> dict[str, Any]:
 def _explain(error: ErrorDetails) -> str:
     place = ".".join(map(str, error["loc"]))
     if error["type"] == "extra_forbidden":
-        known = _keys_at(error["loc"][:-1])
-        nearest = get_close_matches(str(error["loc"][-1]).lower(), known, n=1, cutoff=0)
-        return f"unknown setting {place}" + "".join(f"; did you mean {key}?" for key in nearest)
+        return f"unknown setting {place}; {_advice(error['loc'], error['input'])}"
     message = error["msg"].removeprefix("Value error, ")
     if not place:
         return message
     shown = isinstance(error["input"], str | int | float) and "_key" not in place
     return f"{place}: {message}" + (f", not {error['input']!r}" if shown else "")
+
+
+def _advice(location: Sequence[str | int], value: Any) -> str:
+    *table, key = location
+    if table and key in _KEYS.values():
+        return "it belongs above the file's first [table]"
+    if len(table) == 2 and table[0] == "models" and isinstance(value, dict) and "source" in value:
+        return f'quote a name that has a dot, as in [models."{table[1]}.{key}"]'
+    if not table and isinstance(value, dict) and value and value.keys() <= {*_KEYS.values()}:
+        return f"these settings go in no table, so remove the line [{key}]"
+    nearest = get_close_matches(str(key).lower(), _keys_at(table), n=1, cutoff=0)
+    return f"did you mean {nearest[0]}?"
 
 
 def _keys_at(location: Sequence[str | int]) -> list[str]:

@@ -1,0 +1,3 @@
+from layaway.cli.main import main
+
+main()
