@@ -203,7 +203,7 @@ class RouterStatus(_message.Message):
     """How the scorer is doing, in a few words for people."""
     @_builtins.property
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___WorkerSummary]:
-        """The local workers, in the order configured, then the remote ones."""
+        """The local workers, then the remote ones."""
 
     @_builtins.property
     def decisions(self) -> _containers.RepeatedCompositeFieldContainer[Global___RoutingDecision]:
@@ -318,7 +318,7 @@ class RoutingDecision(_message.Message):
     unix_seconds: _builtins.float
     """When it was placed, in seconds since 1970."""
     outcome: _builtins.str
-    """How it ended there: "ok", "moved", or a status code in lower case. Empty while it runs."""
+    """How it ended there: "ok", or a status code in lower case. Empty while it runs."""
     elapsed_seconds: _builtins.float
     """From the decision to that end, in seconds; 0 while it runs."""
     completion_tokens: _builtins.int

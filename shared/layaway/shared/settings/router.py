@@ -1,13 +1,79 @@
 """Settings of a router."""
 
-from typing import Literal
+import re
+from typing import Literal, Self
 
-from pydantic import Field
+from pydantic import Field, NonNegativeInt, PositiveFloat, field_validator, model_validator
 
-from layaway.shared.settings.base import Group, Names
+from layaway.shared.settings.base import Group, Names, Seconds
+
+DNS_PREFIX = "dns:"
+
+_ADDRESS = re.compile(r"(?:[\w.-]+|\[[\w:.%]+\]):(\d{1,5})", re.ASCII)
+
+
+class Rule(Group):
+    """One `[[rules]]` table. The first rule that matches a request applies."""
+
+    request_class: str | None = Field(default=None, alias="class", min_length=1)
+    """Unset in the default rule, which matches every request."""
+    min_confidence: float = Field(default=0, ge=0, le=1)
+    model: str | None = Field(default=None, min_length=1)
+    """The model for requests that leave the choice to the router."""
+    device: str | None = Field(default=None, min_length=1)
+    """The device or worker to use whenever it can run the request."""
+
+    @model_validator(mode="after")
+    def _check_rule(self) -> Self:
+        if not (self.model or self.device):
+            raise ValueError("a rule needs a model, a device or both")
+        if self.min_confidence and not self.request_class:
+            raise ValueError("min_confidence needs a class")
+        return self
 
 
 class RouterSettings(Group):
     workers: Names = Field(default=[], alias="worker")
+    """Each is `HOST:PORT`, or `dns:NAME:PORT` for every address of a name."""
     scorer: str | None = None
     policy: Literal["fastest", "laya", "least-loaded", "round-robin"] = "fastest"
+    rules: list[Rule] = []
+
+    max_queue: NonNegativeInt = 512
+    """Requests that may wait for a slot, beyond which new ones are refused."""
+    worker_wait: Seconds = 10
+    """How long a request waits while every worker that could run it is down."""
+    stall_timeout: float = Field(default=5, ge=2)
+    """Seconds of silence after which a worker is given up on. It reports once a second."""
+    class_wait: Seconds = 1
+    """The longest wait for Laya to settle a class that is in doubt."""
+    dns_interval: PositiveFloat = 2
+    """Seconds between look-ups of each `dns:` name."""
+
+    @field_validator("workers")
+    @classmethod
+    def _check_workers(cls, workers: list[str]) -> list[str]:
+        for worker in workers:
+            if not _is_address(worker.removeprefix(DNS_PREFIX)):
+                raise ValueError(f"write {worker!r} as HOST:PORT or dns:NAME:PORT")
+        return workers
+
+    @field_validator("scorer")
+    @classmethod
+    def _check_scorer_address(cls, scorer: str | None) -> str | None:
+        if scorer is not None and not _is_address(scorer):
+            raise ValueError("write it as HOST:PORT")
+        return scorer
+
+    @model_validator(mode="after")
+    def _check_router(self) -> Self:
+        if self.policy == "laya" and any(rule.device for rule in self.rules):
+            raise ValueError("--policy laya and a rule's device both choose the device; drop one")
+        if any(not rule.request_class for rule in self.rules[:-1]):
+            raise ValueError("rules: the one with no class matches every request, so put it last")
+        return self
+
+
+def _is_address(text: str) -> bool:
+    match = _ADDRESS.fullmatch(text)
+    return match is not None and 0 < int(match[1]) < 1 << 16

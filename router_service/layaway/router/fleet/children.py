@@ -1,0 +1,106 @@
+"""The router's side of the protocol in `layaway.shared.child`."""
+
+import asyncio
+import json
+import secrets
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from typing import Any
+
+from layaway.router.fleet.link import Link
+from layaway.shared.errors import FailedPrecondition, Unavailable
+from layaway.shared.settings import Settings
+
+_HOST = "127.0.0.1"
+_START_TIMEOUT = 60
+_PRIVATE: dict[str, Any] = {
+    "host": _HOST,
+    "grpc_port": 0,
+    "http_port": 0,
+    "api_keys": [],
+    "operator_key": None,
+    "tls_cert": None,
+    "tls_key": None,
+    "tls_ca": None,
+    "drain_delay": 0,
+}
+
+
+class Child:
+    """One run of a service, reachable only by this router. `stop` must follow, whatever happens."""
+
+    def __init__(self, module: str, settings: Settings) -> None:
+        self._key = secrets.token_urlsafe(32)
+        self._settings = settings.model_copy(update=_PRIVATE | {"service_key": self._key})
+        self.metrics_url: str | None = None
+        # Popen, and not the event loop, which would run gRPC's fork handlers and can hang in them.
+        # A session of its own keeps Ctrl-C from the child until the router's calls have ended.
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", module],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                bufsize=0,
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise Unavailable(f"its process can't be created: {error.strerror}") from None
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    async def connect(self) -> Link:
+        """Raises FailedPrecondition if the child refuses to start, and Unavailable if it dies."""
+        try:
+            async with asyncio.timeout(_START_TIMEOUT):
+                line = await asyncio.to_thread(self._introduce)
+        except TimeoutError:
+            raise Unavailable(f"it did not start within {_START_TIMEOUT} s") from None
+        if not line.endswith(b"\n"):
+            raise Unavailable(f"it {await self.stop(grace=1)} as it started; see the log")
+        answer = json.loads(line)
+        if "error" in answer:
+            raise FailedPrecondition(answer["error"])
+        self.metrics_url = f"http://{_HOST}:{answer['http_port']}/metrics"
+        return Link(f"{_HOST}:{answer['grpc_port']}", self._key)
+
+    async def stop(self, grace: float = 0) -> str:
+        """Lets it save its state for up to `grace` seconds, and says how it ended."""
+        self.metrics_url = None
+        process = self._process
+        try:
+            if grace:
+                process.terminate()
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(grace):
+                        await self._exited()
+        finally:
+            process.kill()
+        code = await self._exited()
+        for pipe in (process.stdin, process.stdout):
+            if pipe:
+                pipe.close()
+        if code >= 0:
+            return f"exited with status {code}"
+        return f"was ended by a signal ({signal.strsignal(-code)})"
+
+    def _introduce(self) -> bytes:
+        assert self._process.stdin and self._process.stdout
+        unsent = self._settings.model_dump_json().encode() + b"\n"
+        with suppress(OSError, ValueError):
+            while unsent:
+                unsent = unsent[self._process.stdin.write(unsent) :]
+            return self._process.stdout.readline()
+        return b""
+
+    async def _exited(self) -> int:
+        while (code := self._process.poll()) is None:
+            await asyncio.sleep(0.01)
+        return code

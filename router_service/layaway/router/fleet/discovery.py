@@ -1,0 +1,54 @@
+"""Turns the `--worker` settings into addresses, as they change."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from typing import TypeAlias
+
+from layaway.shared.listeners import join_address
+from layaway.shared.settings.router import DNS_PREFIX
+
+log = logging.getLogger(__name__)
+
+Resolver: TypeAlias = Callable[[str, int], Awaitable[Collection[str]]]
+"""From a name and a port to `HOST:PORT` addresses. Raises OSError."""
+
+_LOOKUP_TIMEOUT = 5
+
+
+async def system_resolver(name: str, port: int) -> Collection[str]:
+    found = await asyncio.get_running_loop().getaddrinfo(name, port, type=socket.SOCK_STREAM)
+    return {join_address(str(address[0]), port) for *_, address in found}
+
+
+class Discovery:
+    def __init__(self, workers: Sequence[str], resolver: Resolver) -> None:
+        self._resolver = resolver
+        self._static = [each for each in workers if not each.startswith(DNS_PREFIX)]
+        self._names: dict[str, list[str]] = {
+            each.removeprefix(DNS_PREFIX): [] for each in workers if each.startswith(DNS_PREFIX)
+        }
+        self._failing: set[str] = set()
+
+    @property
+    def changes(self) -> bool:
+        return bool(self._names)
+
+    async def addresses(self) -> list[str]:
+        await asyncio.gather(*map(self._look_up, self._names))
+        found = (address for addresses in self._names.values() for address in addresses)
+        return list(dict.fromkeys([*self._static, *found]))
+
+    async def _look_up(self, target: str) -> None:
+        """A failure keeps the last answer: an outage of DNS is no outage of the workers."""
+        name, _, port = target.rpartition(":")
+        try:
+            async with asyncio.timeout(_LOOKUP_TIMEOUT):
+                self._names[target] = sorted(await self._resolver(name, int(port)))
+        except (OSError, UnicodeError) as error:
+            if target not in self._failing:
+                log.warning("can't resolve %s, and will keep trying: %s", name, error)
+            self._failing.add(target)
+        else:
+            self._failing.discard(target)

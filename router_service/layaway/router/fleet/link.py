@@ -1,0 +1,93 @@
+"""One connection to one run of a worker or the scorer."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import grpc
+
+from layaway.shared.callers import Caller
+from layaway.shared.channels import error_from_rpc, key_metadata, open_channel
+from layaway.shared.errors import Unavailable
+from layaway.shared.settings.server import ServerSettings
+from layaway.v1 import scorer_pb2_grpc, worker_pb2_grpc
+
+if TYPE_CHECKING:
+    from layaway.v1.scorer_pb2_grpc import ScorerServiceAsyncStub
+    from layaway.v1.worker_pb2_grpc import WorkerServiceAsyncStub
+
+ROUTER = Caller()
+"""The caller of what the router does on its own account."""
+
+Call = TypeVar("Call", bound=grpc.aio.Call)
+Request = TypeVar("Request")
+Response = TypeVar("Response")
+
+
+class Link:
+    """Calls raise `LayawayError`. Once the link is cut, open and new ones raise Unavailable."""
+
+    def __init__(self, address: str, key: str | None, tls: ServerSettings | None = None) -> None:
+        self.address = address
+        self.cut_reason = ""
+        self.draining = False
+        """The other side has said that it is shutting down, so losing it is no death."""
+        self._key = key_metadata(key)
+        self._channel = open_channel(address, tls)
+        self._calls: set[grpc.aio.Call] = set()
+
+    @cached_property
+    def worker(self) -> "WorkerServiceAsyncStub":
+        return worker_pb2_grpc.WorkerServiceStub(self._channel)
+
+    @cached_property
+    def scorer(self) -> "ScorerServiceAsyncStub":
+        return scorer_pb2_grpc.ScorerServiceStub(self._channel)
+
+    async def ask(
+        self,
+        method: "grpc.aio.UnaryUnaryMultiCallable[Request, Response]",
+        request: Request,
+        caller: Caller = ROUTER,
+        timeout: float | None = None,
+    ) -> Response:
+        with self.call(method, request, caller, timeout) as call:
+            return await call
+
+    @contextmanager
+    def call(
+        self,
+        method: Callable[..., Call],
+        request: Any,
+        caller: Caller = ROUTER,
+        timeout: float | None = None,
+    ) -> Iterator[Call]:
+        """Leaving the block cancels the call. `request` is None for one that is written to."""
+        if self.cut_reason:
+            raise Unavailable(self.cut_reason)
+        call = method(request, metadata=caller.metadata() + self._key, timeout=timeout)
+        self._calls.add(call)
+        try:
+            yield call
+        except grpc.RpcError as error:
+            raise error_from_rpc(error) from None
+        except asyncio.CancelledError:
+            # gRPC reports a cancelled call as if the task that awaits it had been cancelled.
+            task = asyncio.current_task()
+            if task is None or task.cancelling() or not call.cancelled():
+                raise
+            raise Unavailable(self.cut_reason or "the call was cancelled") from None
+        finally:
+            self._calls.discard(call)
+            call.cancel()
+
+    def cut(self, reason: str) -> None:
+        self.cut_reason = self.cut_reason or reason
+        for call in list(self._calls):
+            call.cancel()
+
+    async def close(self) -> None:
+        self.cut("the connection was closed")
+        await self._channel.close()

@@ -1,0 +1,182 @@
+"""A worker that is this router's child. It runs only while it is of use."""
+
+import asyncio
+import logging
+from time import monotonic
+
+from layaway.router.fleet.children import Child
+from layaway.router.fleet.devices import CoreShare, LocalDevice
+from layaway.router.fleet.link import Link
+from layaway.router.fleet.worker import TICK, Health, Host, Worker
+from layaway.shared.errors import FailedPrecondition, LayawayError, Unavailable
+from layaway.shared.settings import Settings
+from layaway.v1 import worker_pb2
+
+log = logging.getLogger(__name__)
+
+_FIRST_START_SECONDS = 1.5
+_START_TRIES = 3
+# An empty worker exits after the first of these, or the second if it has yet to load anything.
+_EMPTIED_SECONDS = 1.0
+_UNUSED_SECONDS = 60.0
+_FAULTS_BEFORE_RESTART = 2
+_FACTS = ("format", "architecture", "parameters", "quantization", "context", "slots", "fingerprint")
+
+
+class LocalWorker(Worker):
+    def __init__(
+        self, device: LocalDevice, cores: CoreShare, host: Host, settings: Settings
+    ) -> None:
+        super().__init__(device.name, host, settings.stall_timeout)
+        self.child: Child | None = None
+        self._settings = settings
+        self._threads = cores.threads
+        self._may_spin = cores.exclusive and not settings.share_cores
+        self._spinning = False
+        self._wanted = asyncio.Event()
+        self._start: asyncio.Future[Link | LayawayError] | None = None
+        self._start_seconds = _FIRST_START_SECONDS
+        self._started_at = 0.0
+        self._failed_starts = 0
+        self._empty_seconds = 0.0
+        self._has_loaded = False
+        self._remember(_before_start(device, settings))
+
+    def share_cores(self) -> None:
+        """Laya computes here from now on. Spinning is fixed at start, so this takes a restart."""
+        self._may_spin = False
+
+    async def connect(self) -> Link:
+        """Starts the process if need be, once however many callers race."""
+        if self.link:
+            return self.link
+        if self._start is None:
+            self._start = asyncio.get_running_loop().create_future()
+            self._wanted.set()
+        outcome = await asyncio.shield(self._start)
+        if isinstance(outcome, LayawayError):
+            raise outcome
+        return outcome
+
+    async def run(self) -> None:
+        while True:
+            await self._wanted.wait()
+            while self._bench:
+                await asyncio.sleep(0.02)
+            try:
+                await self._run_once()
+            except LayawayError as error:
+                self._start_failed(error)
+
+    async def _run_once(self) -> None:
+        self._spinning = self._may_spin
+        self._started_at, self._empty_seconds, self._has_loaded = monotonic(), 0, False
+        own = {
+            "devices": [self.name],
+            "name": self.name,
+            "threads": self._threads,
+            "share_cores": not self._spinning,
+            "preload": False,
+        }
+        self.child = child = Child("layaway.worker", self._settings.model_copy(update=own))
+        link: Link | None = None
+        try:
+            link = await child.connect()
+            await self._follow(link)
+        finally:
+            orderly = link is not None and not self._went_down
+            ending = await child.stop(self._settings.drain_timeout + 5 if orderly else 0)
+            self.child = None
+        log.info("worker %s %s", self.name, ending)
+        if self._started_at:
+            raise Unavailable(f"it {ending} as it started")
+
+    def _start_failed(self, error: LayawayError) -> None:
+        """A death may be bad luck, and is tried again; a refusal would only be repeated."""
+        self._failed_starts += 1
+        if isinstance(error, Unavailable) and self._failed_starts < _START_TRIES:
+            return
+        self._failed_starts = 0
+        self.last_error = f"worker {self.name} can't start: {error}"
+        log.error("%s", self.last_error)
+        pause = self._deaths.fail() + 15
+        for model in self.view.offers:
+            self.view.standings[model].avoid_until = monotonic() + pause
+        self._settle(FailedPrecondition(self.last_error))
+
+    def _settle(self, outcome: Link | LayawayError) -> None:
+        self._wanted.clear()
+        if self._start:
+            self._start.set_result(outcome)
+            self._start = None
+
+    def _health_without_link(self) -> Health:
+        return Health.STARTING if self._wanted.is_set() else Health.STOPPED
+
+    def _greet(self, link: Link, status: worker_pb2.WorkerStatus) -> bool:
+        self._start_seconds = monotonic() - self._started_at
+        self._started_at = self._failed_starts = 0
+        log.info("worker %s started, with pid %d", self.name, status.pid)
+        self._settle(link)
+        return super()._greet(link, status)
+
+    def _remember(self, status: worker_pb2.WorkerStatus) -> None:
+        # A new process knows nothing of a model until it reads the file, but the last one did.
+        for model in status.models:
+            before = self.model(model.name)
+            if not model.fingerprint:
+                for fact in _FACTS:
+                    setattr(model, fact, getattr(model, fact) or getattr(before, fact))
+                model.capabilities.extend([] if model.capabilities else before.capabilities)
+                model.conversations.extend([] if model.conversations else before.conversations)
+            if before.HasField("speed") and not model.HasField("speed"):
+                model.speed.CopyFrom(before.speed)
+            self._has_loaded |= model.state != worker_pb2.MODEL_STATE_COLD
+        self.view.start_seconds = 0 if status.pid else self._start_seconds
+        super()._remember(status)
+
+    def _tick(self, link: Link) -> None:
+        models = self.status.models
+        if self.view.leases or any(model.loading or model.work for model in models):
+            self._empty_seconds = 0
+            return
+        empty = all(model.state == worker_pb2.MODEL_STATE_COLD for model in models)
+        self._empty_seconds = self._empty_seconds + TICK if empty else 0
+        if self._empty_seconds >= (_EMPTIED_SECONDS if self._has_loaded else _UNUSED_SECONDS):
+            self._retire(link, "it holds no model")
+        elif self._spinning and not self._may_spin and self._threads > 1:
+            self._retire(link, "it must share its cores with Laya from now on")
+            self._wanted.set()
+
+    def _retire(self, link: Link, reason: str) -> None:
+        log.info("stopping worker %s: %s", self.name, reason)
+        link.draining = True
+        self._part(link, reason)
+
+    def fault(self, error: LayawayError) -> None:
+        super().fault(error)
+        # Not while others get tokens from it: then the request is the likelier culprit.
+        working = sum(lease.generated_tokens > 0 for lease in self.view.leases) > 1
+        if self.link and self._faults.failures >= _FAULTS_BEFORE_RESTART and not working:
+            self._lose(self.link, f"it keeps failing: {error}")
+
+    def _lose(self, link: Link, reason: str) -> None:
+        if link is self.link and not link.draining:
+            self._wanted.set()
+        super()._lose(link, reason)
+
+
+def _before_start(device: LocalDevice, settings: Settings) -> worker_pb2.WorkerStatus:
+    models = {name: settings.model(name) for name in settings.models}
+    return worker_pb2.WorkerStatus(
+        name=device.name,
+        device=device.name,
+        description=device.description,
+        models=[
+            worker_pb2.ModelStatus(
+                name=name, state=worker_pb2.MODEL_STATE_COLD, slots=model.slots or 0
+            )
+            for name, model in models.items()
+            if model.runs_on(device.name)
+        ],
+    )

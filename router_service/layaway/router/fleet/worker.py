@@ -1,0 +1,263 @@
+"""What local and remote workers share: following the status stream, and judging health."""
+
+import asyncio
+import logging
+from abc import ABC, abstractmethod
+from contextlib import suppress
+from enum import Enum
+from time import monotonic
+from typing import Protocol
+
+from layaway.router import metrics
+from layaway.router.fleet.backoff import Backoff
+from layaway.router.fleet.link import Link
+from layaway.router.fleet.stalls import StallDetector
+from layaway.router.fleet.statuses import update_view
+from layaway.router.placement.view import WorkerView
+from layaway.shared.errors import DeadlineExceeded, LayawayError
+from layaway.v1 import worker_pb2
+
+log = logging.getLogger(__name__)
+
+TICK = 0.25
+
+
+class Health(Enum):
+    STOPPED = "stopped"
+    STARTING = "starting"
+    READY = "ready"
+    DRAINING = "draining"
+    DOWN = "down"
+
+
+class Loss(Enum):
+    """Why a worker dropped a call."""
+
+    DIED = "died"
+    FAULTED = "faulted"
+    DRAINED = "drained"
+
+
+class Host(Protocol):
+    """The fleet, as one of its workers sees it."""
+
+    def changed(self) -> None: ...
+
+    def introduce(self, worker: "Worker", status: worker_pb2.WorkerStatus) -> bool:
+        """Names a remote worker. False if it is one that is known already at another address."""
+
+    async def hand_over(self, worker: "Worker") -> int: ...
+
+
+class Worker(ABC):
+    def __init__(self, name: str, host: Host, stall_timeout: float) -> None:
+        self.view = WorkerView(name)
+        self.status = worker_pb2.WorkerStatus()
+        """The latest, which outlives the link."""
+        self.link: Link | None = None
+        self.last_error = ""
+        self.restarts = 0
+        self._host = host
+        self._stall_timeout = stall_timeout
+        self._drained = False
+        self._went_down = False
+        self._bench: asyncio.TimerHandle | None = None
+        self._deaths = Backoff(0.1, 30)
+        self._faults = Backoff(0.25, 30)
+        self._activations: dict[str, Backoff] = {}
+
+    @property
+    def name(self) -> str:
+        return self.view.name
+
+    @property
+    def health(self) -> Health:
+        if self._bench:
+            return Health.DOWN
+        if self._drained or (self.link and self.link.draining):
+            return Health.DRAINING
+        return Health.READY if self.link else self._health_without_link()
+
+    @abstractmethod
+    async def run(self) -> None:
+        """Keeps in touch until it is cancelled, or the worker has left for good."""
+
+    @abstractmethod
+    async def connect(self) -> Link: ...
+
+    @abstractmethod
+    def _health_without_link(self) -> Health: ...
+
+    def model(self, name: str) -> worker_pb2.ModelStatus:
+        found = (model for model in self.status.models if model.name == name)
+        return next(found, worker_pb2.ModelStatus(name=name))
+
+    def set_drained(self, drained: bool) -> None:
+        self._drained = drained
+        self._publish()
+
+    def progressed(self) -> None:
+        """A reply got its first token here."""
+        self._deaths.reset()
+
+    def served(self, model: str) -> None:
+        self._deaths.reset()
+        self._faults.reset()
+        self._activations.pop(model, None)
+        self.view.standings[model].avoid_until = 0
+        self.view.probation = False
+        self.last_error = ""
+
+    async def refused(self, model: str) -> None:
+        """Steers other requests away for a while, if a refusal came of a failed activation."""
+        with suppress(LayawayError):
+            await self.refresh()
+        standing = self.view.standings[model]
+        if self.model(model).last_error and standing.avoid_until <= monotonic():
+            backoff = self._activations.setdefault(model, Backoff(15, 600))
+            standing.avoid_until = monotonic() + backoff.fail()
+
+    async def refresh(self) -> None:
+        """Reads the status now, for a caller that can't wait for the stream."""
+        if link := self.link:
+            request = worker_pb2.GetInfoRequest()
+            status = await link.ask(link.worker.GetInfo, request, timeout=self._stall_timeout)
+            if link is self.link:
+                self._take(link, status)
+
+    async def diagnose(self, link: Link) -> Loss:
+        """Finds out why a call on `link` failed. A dead worker is out of rotation on return."""
+        if link is self.link:
+            try:
+                await self.refresh()
+            except DeadlineExceeded:
+                self._lose(link, "it stopped answering")
+            except LayawayError:
+                self._lose(link, "its connection broke")
+        if link.draining:
+            return Loss.DRAINED
+        return Loss.DIED if link.cut_reason else Loss.FAULTED
+
+    def fault(self, error: LayawayError) -> None:
+        """It answers, but failed a request. The failures of one batch count once."""
+        if not self._bench:
+            self.view.probation = True
+            self._sit_out(f"it failed a request: {error}", self._faults.fail())
+
+    async def _follow(self, link: Link) -> None:
+        """Reads the status stream until the link is lost or given up, and then closes it."""
+        stalls = StallDetector(self._stall_timeout)
+        watchdog = asyncio.create_task(self._watch_over(link, stalls))
+        leaving: asyncio.Task[None] | None = None
+        try:
+            with link.call(link.worker.WatchStatus, worker_pb2.WatchStatusRequest()) as statuses:
+                async for status in statuses:
+                    stalls.hear(status)
+                    if link.cut_reason or (self.link is None and not self._greet(link, status)):
+                        return
+                    self._take(link, status)
+                    if link.draining and not leaving:
+                        leaving = asyncio.create_task(self._see_off(link))
+            self._lose(link, "it ended its status stream")
+        except LayawayError as error:
+            self._lose(link, "its connection broke" if link is self.link else str(error))
+        finally:
+            watchdog.cancel()
+            if leaving:
+                leaving.cancel()
+            self._part(link, "the router is shutting down")
+            await link.close()
+
+    async def _watch_over(self, link: Link, stalls: StallDetector) -> None:
+        while not link.cut_reason:
+            await asyncio.sleep(TICK)
+            if problem := stalls.tick(TICK, self.view.leases):
+                self._stalled(link, problem)
+            elif link is self.link:
+                self._tick(link)
+
+    async def _see_off(self, link: Link) -> None:
+        """A draining worker exits when its last router stops watching it."""
+        log.info("worker %s is draining", self.name)
+        await self._host.hand_over(self)
+        self._part(link, "it has drained")
+
+    def _greet(self, link: Link, status: worker_pb2.WorkerStatus) -> bool:
+        """Takes a link's first status. False declines the link."""
+        self.link = link
+        if self._went_down:
+            self._went_down = False
+            self.restarts += 1
+            metrics.RESTARTS.labels(status.device).inc()
+        return True
+
+    def _take(self, link: Link, status: worker_pb2.WorkerStatus) -> None:
+        link.draining |= status.draining
+        self._remember(status)
+        self._publish()
+
+    def _remember(self, status: worker_pb2.WorkerStatus) -> None:
+        self.status = status
+        update_view(self.view, status, monotonic())
+
+    def _tick(self, link: Link) -> None:  # noqa: B027
+        """Runs every `TICK` seconds while the link is up."""
+
+    def _stalled(self, link: Link, problem: str) -> None:
+        self._lose(link, problem)
+
+    def _lose(self, link: Link, reason: str) -> None:
+        if link is self.link and not link.draining:
+            self._went_down = True
+            self._sit_out(reason, self._deaths.fail())
+        elif not (link.cut_reason or link.draining or self._went_down):
+            self._unreachable(reason)
+        self._part(link, reason)
+
+    def _unreachable(self, reason: str) -> None:
+        self.last_error = reason
+
+    def _part(self, link: Link, reason: str) -> None:
+        link.cut(f"worker {self.name}: {reason}")
+        if link is self.link:
+            self.link = None
+            self._remember(_without_process(self.status))
+            self._publish()
+
+    def _sit_out(self, reason: str, seconds: float) -> None:
+        log.warning("worker %s is out of rotation: %s", self.name, reason)
+        self.last_error = reason
+        loop = asyncio.get_running_loop()
+        until = loop.time() + seconds
+        if self._bench:
+            until = max(until, self._bench.when())
+            self._bench.cancel()
+        self._bench = loop.call_at(until, self._return_to_rotation)
+        self._publish()
+
+    def _return_to_rotation(self) -> None:
+        self._bench = None
+        self._publish()
+
+    def _publish(self) -> None:
+        match self.health:
+            case Health.DOWN:
+                self.view.unavailable = f"it is down: {self.last_error or 'it has not answered'}"
+            case Health.DRAINING:
+                self.view.unavailable = "it is draining"
+            case _:
+                self.view.unavailable = ""
+        self.view.reachable = self.link is not None
+        self._host.changed()
+
+
+def _without_process(last: worker_pb2.WorkerStatus) -> worker_pb2.WorkerStatus:
+    """What still holds of a worker that has gone: its models, speeds and saved conversations."""
+    status = worker_pb2.WorkerStatus()
+    status.CopyFrom(last)
+    status.pid = status.memory_used_bytes = 0
+    for model in status.models:
+        model.state, model.loading = worker_pb2.MODEL_STATE_COLD, False
+        model.host_bytes = model.device_bytes = model.kv_used_tokens = 0
+        del model.work[:]
+    return status

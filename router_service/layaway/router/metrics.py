@@ -1,0 +1,94 @@
+"""The router's metrics. Every label's values come from the operator's configuration."""
+
+import asyncio
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+
+import httpx
+from prometheus_client import REGISTRY, Counter, Gauge, Histogram, Metric, generate_latest
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.registry import Collector
+
+from layaway.shared.service import SECONDS_BUCKETS
+
+_SCRAPE_TIMEOUT = 2
+
+
+def _seconds(name: str, description: str, *labels: str) -> Histogram:
+    return Histogram(f"layaway_router_{name}_seconds", description, labels, buckets=SECONDS_BUCKETS)
+
+
+def _counter(name: str, description: str, *labels: str) -> Counter:
+    return Counter(f"layaway_router_{name}_total", description, labels)
+
+
+FIRST_TOKEN = _seconds("time_to_first_token", "From a request to its first token.", "model")
+BETWEEN_TOKENS = _seconds("time_between_tokens", "From one token of a reply to the next.", "model")
+QUEUEING = _seconds("queue", "Time in the router's queue.", "model")
+REQUEST = _seconds("request_duration", "From a request to its result.", "model")
+SCORING = _seconds("scoring", "Time spent waiting for the scorer.")
+PREDICTION_ERROR = Histogram(
+    "layaway_router_prediction_error_ratio",
+    "The error of a predicted time to finish, over the true time.",
+    buckets=(0.02, 0.05, 0.1, 0.2, 0.3, 0.5, 0.75, 1, 2, 5),
+)
+
+REQUESTS = _counter("requests", "Requests for a reply, by how they ended.", "outcome")
+TOKENS = _counter(
+    "tokens", "Tokens of finished replies: prompt, reused or completion.", "model", "kind"
+)
+DECISIONS = _counter("decisions", "Requests placed.", "class", "device")
+FAILOVERS = _counter("failovers", "Requests sent again because a worker dropped them.", "cause")
+MIGRATIONS = _counter("migrations", "Conversations moved between workers.", "cause")
+RESTARTS = _counter("worker_restarts", "Workers that came back after going down.", "device")
+
+IN_FLIGHT = Gauge("layaway_router_in_flight_requests", "Calls open on workers.")
+WAITING = Gauge("layaway_router_waiting_requests", "Requests in the router's queue.")
+WORKERS = Gauge("layaway_router_workers", "Workers, by health.", ["health"])
+
+# A series that first appears at 1 has no rate, and an alert on it would miss that event.
+for _series, _values in (
+    (REQUESTS, ("ok", "cancelled", "resource_exhausted", "unavailable", "aborted", "internal")),
+    (FAILOVERS, ("died", "faulted", "drained")),
+    (MIGRATIONS, ("faster", "drain")),
+):
+    for _value in _values:
+        _series.labels(_value)
+
+
+async def exposition(children: Mapping[str, str]) -> bytes:
+    """Ours, and those at the children's URLs with each one's name as the label `child`."""
+    if not children:
+        return generate_latest()
+    # The children speak plain HTTP on loopback: no proxy, and no certificates to load.
+    async with httpx.AsyncClient(trust_env=False, verify=False, timeout=_SCRAPE_TIMEOUT) as client:
+        scraped = await asyncio.gather(*(_scrape(client, url) for url in children.values()))
+    merged = _Merged()
+    merged.add(REGISTRY.collect(), {})
+    for child, families in zip(children, scraped, strict=True):
+        merged.add(families, {"child": child})
+    return generate_latest(merged)
+
+
+class _Merged(Collector):
+    """The text format wants all of a family's samples together."""
+
+    def __init__(self) -> None:
+        self._families: dict[str, Metric] = {}
+
+    def add(self, families: Iterable[Metric], labels: dict[str, str]) -> None:
+        for family in families:
+            empty = Metric(family.name, family.documentation, family.type)
+            self._families.setdefault(family.name, empty).samples.extend(
+                sample._replace(labels=sample.labels | labels) for sample in family.samples
+            )
+
+    def collect(self) -> Iterable[Metric]:
+        return self._families.values()
+
+
+async def _scrape(client: httpx.AsyncClient, url: str) -> Iterable[Metric]:
+    with suppress(httpx.HTTPError):
+        response = (await client.get(url)).raise_for_status()
+        return list(text_string_to_metric_families(response.text))
+    return ()

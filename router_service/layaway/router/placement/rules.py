@@ -1,0 +1,19 @@
+"""The operator's rules, from a request's class to a model or a device."""
+
+from collections.abc import Sequence
+
+from layaway.shared.settings.router import Rule
+
+
+def applicable(rules: Sequence[Rule], model: str, device: str) -> list[Rule]:
+    """The rules that agree with what a caller chose, or none if they have nothing left to say."""
+    agreeing = [rule for rule in rules if not model or rule.model in (None, model)]
+    matter = any((rule.model and not model) or (rule.device and not device) for rule in agreeing)
+    return agreeing if matter else []
+
+
+def first_match(rules: Sequence[Rule], request_class: str, confidence: float) -> Rule | None:
+    for rule in rules:
+        if rule.request_class in (None, request_class) and confidence >= rule.min_confidence:
+            return rule
+    return None

@@ -1,0 +1,50 @@
+"""The fleet, as callers see it."""
+
+from collections.abc import Sequence
+
+from layaway.router.fleet.local import LocalWorker
+from layaway.router.fleet.remote import RemoteWorker
+from layaway.router.fleet.worker import Worker
+from layaway.v1 import router_pb2, worker_pb2
+
+
+def model_summaries(workers: Sequence[Worker]) -> list[router_pb2.ModelSummary]:
+    summaries: dict[str, router_pb2.ModelSummary] = {}
+    for worker in workers:
+        for model in worker.status.models:
+            summary = summaries.setdefault(model.name, router_pb2.ModelSummary(name=model.name))
+            summary.state = max(summary.state, model.state)
+            summary.context = max(summary.context, model.context)
+            summary.capabilities[:] = sorted({*summary.capabilities, *model.capabilities})
+            summary.workers.append(worker.name)
+    return list(summaries.values())
+
+
+def worker_summary(worker: Worker) -> router_pb2.WorkerSummary:
+    status = worker.status
+    address = worker.link.address if worker.link else ""
+    return router_pb2.WorkerSummary(
+        name=worker.name,
+        device=status.device,
+        description=status.description,
+        pid=status.pid or None,
+        in_flight=len(worker.view.leases),
+        health=router_pb2.WorkerHealth.Value(f"WORKER_HEALTH_{worker.health.name}"),
+        models=map(public, status.models),
+        local=isinstance(worker, LocalWorker),
+        address=worker.address if isinstance(worker, RemoteWorker) else address,
+        last_error=worker.last_error,
+        restarts=worker.restarts,
+        memory_budget_bytes=status.memory_budget_bytes,
+        memory_used_bytes=status.memory_used_bytes,
+    )
+
+
+def public(model: worker_pb2.ModelStatus) -> worker_pb2.ModelStatus:
+    """Without what would tell one key of another's conversations."""
+    shown = worker_pb2.ModelStatus()
+    shown.CopyFrom(model)
+    del shown.conversations[:]
+    for work in shown.work:
+        work.request_id = ""
+    return shown

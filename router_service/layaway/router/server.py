@@ -1,0 +1,135 @@
+"""Puts a router together and runs it."""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from random import Random
+from time import monotonic
+
+import grpc
+from starlette.routing import BaseRoute
+from starlette.types import ASGIApp
+
+from layaway.router import http, metrics
+from layaway.router.advice import Advisor
+from layaway.router.checks import check_router, check_serve
+from layaway.router.fleet.devices import LocalDevice
+from layaway.router.fleet.discovery import Resolver, system_resolver
+from layaway.router.fleet.fleet import Fleet
+from layaway.router.fleet.link import ROUTER
+from layaway.router.fleet.local import LocalWorker
+from layaway.router.fleet.scorers import LocalScorer, RemoteScorer, Scorer
+from layaway.router.fleet.worker import Health
+from layaway.router.gateway import Gateway
+from layaway.router.placement.policies import policy_named
+from layaway.router.placement.scheduler import Scheduler
+from layaway.router.servicer import Servicer
+from layaway.shared import server
+from layaway.shared.callers import PublicGate
+from layaway.shared.logs import configure_logs
+from layaway.shared.service import Service
+from layaway.shared.settings import Settings
+from layaway.v1 import router_pb2, router_pb2_grpc
+
+__all__ = ["LocalDevice", "Router", "serve"]
+
+log = logging.getLogger(__name__)
+
+
+def serve(
+    settings: Settings,
+    local: Sequence[LocalDevice] | None = None,
+    on_listening: server.OnListening | None = None,
+) -> None:
+    """With `local` it is `layaway serve`, which runs those devices' workers and the scorer."""
+    configure_logs("router", settings)
+    server.run(lambda: Router(settings, local), settings, on_listening)
+
+
+class Router(Service):
+    grpc_name = router_pb2.DESCRIPTOR.services_by_name["RouterService"].full_name
+    internal = False
+
+    def __init__(
+        self,
+        settings: Settings,
+        local: Sequence[LocalDevice] | None = None,
+        resolver: Resolver = system_resolver,
+    ) -> None:
+        if local is None:
+            check_router(settings)
+        else:
+            check_serve(settings, local)
+        if settings.workers or settings.scorer:
+            # Asking for the credential refuses keys that leave it undecided.
+            _ = settings.credential
+        self._settings = settings
+        self.gate = PublicGate(settings)
+
+        random = Random()
+        policy = policy_named(settings.policy, random)
+        self._scheduler = Scheduler(policy, settings.max_queue, monotonic, random)
+        models = settings.models.values()
+        devices = [each for each in local or () if any(m.runs_on(each.name) for m in models)]
+        self._fleet = Fleet(settings, devices, self._scheduler, resolver)
+        self._scorer: Scorer | None = None
+        if settings.scorer:
+            self._scorer = RemoteScorer(settings.scorer, settings)
+        elif local is not None:
+            self._scorer = LocalScorer(settings)
+        advisor = Advisor(self._scorer, settings.class_wait, self._make_room_for_laya)
+        self.gateway = Gateway(settings, self._fleet, self._scheduler, advisor)
+
+    def register(self, server: grpc.aio.Server) -> None:
+        servicer = Servicer(self.gateway)
+        router_pb2_grpc.add_RouterServiceServicer_to_server(servicer, server)  # type: ignore[arg-type]
+
+    def routes(self) -> Sequence[BaseRoute]:
+        return http.routes(self.gateway, self.gate, self._settings)
+
+    def wrap(self, app: ASGIApp) -> ASGIApp:
+        return http.wrap(app, self.gate, self._settings)
+
+    async def start(self) -> None:
+        settings = self._settings
+        if not (self._fleet.local or settings.workers):
+            log.warning(
+                "there is no MODEL and no --worker, so no request for a reply can be served"
+            )
+        # Every request will wait for the scorer, so there is no point in putting it off.
+        asks_always = settings.policy == "laya" or any(r.request_class for r in settings.rules)
+        if self._scorer and asks_always:
+            self._scorer.wake()
+        await self._fleet.start()
+        if settings.preload:
+            await asyncio.gather(*map(self._preload, self._fleet.local))
+
+    async def close(self) -> None:
+        await self._fleet.close()
+        if self._scorer:
+            await self._scorer.close()
+
+    async def metrics(self) -> bytes:
+        metrics.IN_FLIGHT.set(self._scheduler.in_flight)
+        metrics.WAITING.set(self._scheduler.waiting)
+        counts = Counter(worker.health for worker in self._fleet.workers)
+        for health in Health:
+            metrics.WORKERS.labels(health.value).set(counts[health])
+
+        children = {worker.name: worker.child for worker in self._fleet.local}
+        if isinstance(self._scorer, LocalScorer):
+            children["scorer"] = self._scorer.child
+        return await metrics.exposition(
+            {name: each.metrics_url for name, each in children.items() if each and each.metrics_url}
+        )
+
+    async def _preload(self, worker: LocalWorker) -> None:
+        for model in list(worker.view.offers):
+            request = router_pb2.WorkerModelRequest(worker=worker.name, model=model)
+            await self.gateway.activate(request, ROUTER)
+
+    def _make_room_for_laya(self) -> None:
+        """Until Laya has loaded nothing competes with the workers, so they keep their speed."""
+        if isinstance(self._scorer, LocalScorer):
+            self._fleet.share_cores()
