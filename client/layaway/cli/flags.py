@@ -76,6 +76,14 @@ LAYA: Panel = (
     "Routing",
     [Flag("laya", "SOURCE|off", "Laya's folder or hub id; off leaves the built-in classifier.")],
 )
+SCORING: Panel = (
+    "Routing",
+    [
+        Flag("laya_threads", "N", "Laya's compute threads."),
+        Flag("classifier", "FILE", "A first tier from layaway scorer train."),
+        Flag("classifier_confidence", "P", "Below this probability it defers to Laya."),
+    ],
+)
 SERVER: Panel = (
     "Server",
     [

@@ -14,6 +14,7 @@ from layaway.cli.flags import (
     MODELS,
     NAME,
     ROUTING,
+    SCORING,
     SECURITY,
     SERVER,
     STATE,
@@ -33,7 +34,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _PYTHON = (sys.executable, "-P", "-m")
 
 
-@with_settings(MODELS, ROUTING, LAYA, STATE, SERVER, SECURITY, WEB)
+@with_settings(MODELS, ROUTING, LAYA, SCORING, STATE, SERVER, SECURITY, WEB)
 def serve(models: Models = None, **flags: Any) -> None:
     """Serve models on all of this machine's devices, behind one address.
 
@@ -78,7 +79,7 @@ def router(**flags: Any) -> None:
     server.serve(settings, None)
 
 
-@with_settings(LAYA, SERVER, SECURITY)
+@with_settings(LAYA, SCORING, SERVER, SECURITY)
 def scorer(context: typer.Context, **flags: Any) -> None:
     """Tell routers what kind of request each is. With no subcommand, runs the service."""
     if context.invoked_subcommand:
