@@ -1,6 +1,7 @@
 """Compiled models, sound and faulty, behind one router."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import jsonschema
@@ -25,7 +26,9 @@ def router(compiled, tmp_path_factory):
             "wrong_weights": compiled | {"source": __file__},
             "gguf": {"source": fetch(compiled["tokenizer"], "f32").path, "ctx": 256},
         }
-        with Process(folder, "serve", "--device", "cpu", models=models) as process:
+        with Process(
+            folder, "serve", "--device", "cpu", models=models, stream_interval=0
+        ) as process:
             yield process.stub
 
 
@@ -42,6 +45,31 @@ def state_of(router, model):
 
 def test_both_backends_write_the_same_reply(router):
     assert complete(router, "sound").ids == complete(router, "gguf").ids
+
+
+def test_requests_take_turns_with_the_one_sequence(router):
+    prompts = ["Once upon a time", "Once upon a hill", "Twice"]
+    reading = pb.EvaluateLogprobsRequest(model="sound", text="The quick brown fox. " * 4)
+
+    with ThreadPoolExecutor() as pool:
+        replies = [pool.submit(complete, router, "sound", prompt) for prompt in prompts]
+        perplexity = router.EvaluateLogprobs(reading, timeout=60).perplexity
+
+    assert [reply.result().ids for reply in replies] == [
+        complete(router, "gguf", prompt).ids for prompt in prompts
+    ]
+    reading.model = "gguf"
+    assert perplexity == pytest.approx(router.EvaluateLogprobs(reading).perplexity, rel=0.02)
+
+
+def test_the_last_prompts_prefix_is_reused(router):
+    opening = "A long opening that both of the prompts have in common, and then "
+    complete(router, "sound", opening + "one ending")
+
+    reply = complete(router, "sound", opening + "another")
+
+    assert reply.usage.reused_tokens > 30
+    assert reply.ids == complete(router, "gguf", opening + "another").ids
 
 
 def test_a_json_schema_reply_streams(router):
@@ -103,7 +131,6 @@ def test_a_crash_in_the_library_fails_that_request_and_the_worker_comes_back(rou
     with pytest.raises(grpc.RpcError) as failure:
         complete(router, "crash", prompt=f"Now {TRIGGER}")
 
-    print(failure.value.code(), failure.value.details())
-    assert failure.value.code() in (grpc.StatusCode.ABORTED, grpc.StatusCode.UNAVAILABLE)
-    assert "cpu" in failure.value.details()
+    assert failure.value.code() == grpc.StatusCode.ABORTED
+    assert "cpu died" in failure.value.details()
     assert complete(router, "sound").ids == before.ids
