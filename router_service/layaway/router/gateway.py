@@ -64,6 +64,8 @@ class Gateway:
         self, request: pb.GenerateBatchRequest, caller: Caller
     ) -> pb.GenerateBatchResponse:
         """Members that share a prefix follow the first to its worker, unless that is slower."""
+        if not request.requests:
+            raise InvalidArgument("requests is empty; give at least one")
         limits.check_size("requests", len(request.requests), limits.BATCH_REQUESTS, "entries")
 
         async def item(member: pb.GenerateRequest) -> pb.BatchItem:

@@ -5,6 +5,7 @@ from typing import Literal
 
 from layaway.router import reports
 from layaway.router.fleet.fleet import Fleet
+from layaway.router.fleet.local import LocalWorker
 from layaway.router.fleet.worker import Health, Worker
 from layaway.router.placement.filters import listed
 from layaway.router.placement.scheduler import Scheduler
@@ -48,8 +49,12 @@ class Operations:
             raise InvalidArgument("worker is empty; name the worker to drain")
         worker = self._fleet.named(request.worker)
         worker.set_drained(not request.undo)
-        moved = 0 if request.undo else await self._fleet.hand_over(worker)
-        return router_pb2.DrainResponse(moved_conversations=moved)
+        if request.undo:
+            return router_pb2.DrainResponse()
+        if isinstance(worker, LocalWorker) and any(m.conversations for m in worker.status.models):
+            # If it has exited they are on its disk, which only it can read.
+            await worker.connect()
+        return router_pb2.DrainResponse(moved_conversations=await self._fleet.hand_over(worker))
 
     def _find(self, request: router_pb2.WorkerModelRequest) -> tuple[Worker, str]:
         workers = [self._fleet.named(request.worker)] if request.worker else self._fleet.workers

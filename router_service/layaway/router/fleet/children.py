@@ -9,12 +9,13 @@ import sys
 from contextlib import suppress
 from typing import Any
 
+import psutil
+
 from layaway.router.fleet.link import Link
 from layaway.shared.errors import FailedPrecondition, Unavailable
 from layaway.shared.settings import Settings
 
 _HOST = "127.0.0.1"
-_START_TIMEOUT = 60
 _PRIVATE: dict[str, Any] = {
     "host": _HOST,
     "grpc_port": 0,
@@ -49,20 +50,19 @@ class Child:
             raise Unavailable(f"its process can't be created: {error.strerror}") from None
 
     @property
-    def pid(self) -> int:
-        return self._process.pid
-
-    @property
     def alive(self) -> bool:
         return self._process.poll() is None
 
     async def connect(self) -> Link:
         """Raises FailedPrecondition if the child refuses to start, and Unavailable if it dies."""
-        try:
-            async with asyncio.timeout(_START_TIMEOUT):
-                line = await asyncio.to_thread(self._introduce)
-        except TimeoutError:
-            raise Unavailable(f"it did not start within {_START_TIMEOUT} s") from None
+        answering = asyncio.ensure_future(asyncio.to_thread(self._introduce))
+        # There is no time limit, because a worker may have a model to download first.
+        frozen = 0
+        while not (await asyncio.wait([answering], timeout=1))[0]:
+            frozen = frozen + 1 if self._frozen() else 0
+            if frozen >= self._settings.stall_timeout:
+                raise Unavailable("it was suspended as it started")
+        line = answering.result()
         if not line.endswith(b"\n"):
             raise Unavailable(f"it {await self.stop(grace=1)} as it started; see the log")
         answer = json.loads(line)
@@ -99,6 +99,11 @@ class Child:
                 unsent = unsent[self._process.stdin.write(unsent) :]
             return self._process.stdout.readline()
         return b""
+
+    def _frozen(self) -> bool:
+        with suppress(psutil.Error):
+            return psutil.Process(self._process.pid).status() == psutil.STATUS_STOPPED
+        return False
 
     async def _exited(self) -> int:
         while (code := self._process.poll()) is None:

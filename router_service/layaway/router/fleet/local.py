@@ -15,12 +15,12 @@ from layaway.v1 import worker_pb2
 log = logging.getLogger(__name__)
 
 _FIRST_START_SECONDS = 1.5
+_LONGEST_START_SECONDS = 5.0
 _START_TRIES = 3
 # An empty worker exits after the first of these, or the second if it has yet to load anything.
 _EMPTIED_SECONDS = 1.0
 _UNUSED_SECONDS = 60.0
 _FAULTS_BEFORE_RESTART = 2
-_FACTS = ("format", "architecture", "parameters", "quantization", "context", "slots", "fingerprint")
 
 
 class LocalWorker(Worker):
@@ -114,24 +114,15 @@ class LocalWorker(Worker):
         return Health.STARTING if self._wanted.is_set() else Health.STOPPED
 
     def _greet(self, link: Link, status: worker_pb2.WorkerStatus) -> bool:
-        self._start_seconds = monotonic() - self._started_at
+        # A longer start was a download, which the next one won't repeat.
+        self._start_seconds = min(monotonic() - self._started_at, _LONGEST_START_SECONDS)
         self._started_at = self._failed_starts = 0
         log.info("worker %s started, with pid %d", self.name, status.pid)
         self._settle(link)
         return super()._greet(link, status)
 
     def _remember(self, status: worker_pb2.WorkerStatus) -> None:
-        # A new process knows nothing of a model until it reads the file, but the last one did.
-        for model in status.models:
-            before = self.model(model.name)
-            if not model.fingerprint:
-                for fact in _FACTS:
-                    setattr(model, fact, getattr(model, fact) or getattr(before, fact))
-                model.capabilities.extend([] if model.capabilities else before.capabilities)
-                model.conversations.extend([] if model.conversations else before.conversations)
-            if before.HasField("speed") and not model.HasField("speed"):
-                model.speed.CopyFrom(before.speed)
-            self._has_loaded |= model.state != worker_pb2.MODEL_STATE_COLD
+        self._has_loaded |= any(m.state != worker_pb2.MODEL_STATE_COLD for m in status.models)
         self.view.start_seconds = 0 if status.pid else self._start_seconds
         super()._remember(status)
 

@@ -16,6 +16,9 @@ _JITTER = 0.1
 # A cached prefix of this many tokens puts off the trial of an unknown device, but only so often.
 _WORTH_KEEPING = 128
 _MOST_PASSES = 3
+# Only work corrects a speed that was measured at a bad moment. So an idle worker looks better
+# each time it is passed over, up to twice as good after this many.
+_PASSES_TO_DOUBT = 100
 _REGRET_HALF_LIFE = 300.0
 
 
@@ -50,6 +53,7 @@ class Fastest:
         if trial := _trial(job, options):
             return Choice(trial, "its speed isn't known yet, so it gets tried")
         shared = any(_standing(job, option).others for option in options)
+        has_home = any(option.at_home for option in options)
 
         def cost(option: Forecast) -> float:
             seconds = option.cost
@@ -58,6 +62,8 @@ class Fastest:
                 seconds -= min(option.start, _regret(_standing(job, option), now))
             if option.at_home:
                 seconds *= _HOME_ADVANTAGE
+            elif not (has_home or option.start or option.in_flight):
+                seconds /= 1 + min(1, _standing(job, option).passed_over / _PASSES_TO_DOUBT)
             return seconds * (1 + _JITTER * self._random.random()) if shared else seconds
 
         best = min(options, key=cost)
@@ -68,10 +74,11 @@ class Fastest:
             standing = _standing(job, option)
             if option is chosen:
                 standing.regret = standing.passed_over = 0
-            elif not option.measured:
-                standing.passed_over += 1
-            elif option.start and (saving := chosen.cost - (option.cost - option.start)) > 0:
-                standing.regret = _regret(standing, now) + max(0, saving - chosen.start)
+                continue
+            standing.passed_over += 1
+            saving = (chosen.cost - chosen.start) - (option.cost - option.start)
+            if option.measured and option.start and saving > 0:
+                standing.regret = _regret(standing, now) + saving
                 standing.regret_at = now
 
 
@@ -149,4 +156,4 @@ def _explain(best: Forecast, options: Sequence[Forecast]) -> str:
         return f"it is faster once started, which recent requests would have repaid: {times}"
     if best.delay < rival.delay:
         return f"it delays running replies least: {times}"
-    return f"it is about as fast as any: {times}"
+    return f"it may be about as fast as any: {times}"

@@ -37,7 +37,7 @@ class Standing:
     avoid_until: float = 0
     """Set after a failed activation."""
     passed_over: int = 0
-    """Requests that went elsewhere while its speed was unknown."""
+    """Requests that have gone elsewhere since it last got one."""
     regret: float = 0
     """Seconds that recent requests would have saved here, had it been active."""
     regret_at: float = 0
