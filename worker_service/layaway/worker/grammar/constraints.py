@@ -1,18 +1,15 @@
 """The forms that an answer can be held to. Each writes itself in llguidance's Lark dialect."""
 
-import re
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from llguidance import regex_to_lark
-from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from layaway.shared.errors import InvalidArgument
 from layaway.shared.limits import check_size
-from layaway.worker.grammar.schema import json_rule
+from layaway.worker.grammar.gbnf import gbnf_as_lark
+from layaway.worker.grammar.schema import PATTERN_CHARACTERS, json_rule
 from layaway.worker.text.json_text import spell_json
-
-GBNF_RULES = 512
 
 
 class Constraint(Protocol):
@@ -33,6 +30,9 @@ class Regex:
     pattern: str
 
     def lark(self) -> str:
+        check_size("constraint.regex", len(self.pattern), PATTERN_CHARACTERS, "characters")
+        if self.pattern.replace("\\\\", "").endswith("\\"):
+            raise InvalidArgument("constraint.regex ends in a lone backslash")
         # As in JSON Schema and JavaScript, \d and \w mean ASCII.
         return f"start: /{regex_to_lark(self.pattern, 'dw')}/" if self.pattern else 'start: ""'
 
@@ -50,14 +50,7 @@ class Gbnf:
     text: str
 
     def lark(self) -> str:
-        rules = re.findall(r"^\s*([\w-]+)\s*::=", self.text, re.MULTILINE)
-        check_size("constraint.gbnf", len(rules), GBNF_RULES, "rules")
-        try:
-            return gbnf_to_lark(self.text)
-        except RecursionError:
-            raise InvalidArgument("constraint.gbnf is nested too deeply") from None
-        except Exception as error:  # The converter raises nothing more specific.
-            raise InvalidArgument(f"constraint.gbnf is invalid: {error}") from None
+        return gbnf_as_lark(self.text)
 
 
 def literal(text: str) -> str:

@@ -1,5 +1,6 @@
 """One reply's place in its grammar."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,12 +10,17 @@ from layaway.shared.errors import InvalidArgument
 from layaway.worker.sampling.primitives import Mask
 from layaway.worker.text.pieces import Pieces
 
+_POSITION = re.compile(r"^at \d+\(\d+\): ")
+_LISTING = re.compile(r"\n\s*\d+ \| |<non-verbose/>|<backtrace>")
+
 
 def explain(matcher: LLMatcher) -> str:
+    """The cause alone. Positions and listings refer to Lark text that the caller never wrote."""
     error = matcher.get_error()
     if "NoExtension" in error:
         return "no text matches it"
-    return " ".join(error.partition("<state>")[0].split())[:400]
+    cause = _LISTING.split(error)[0].rpartition("\nerror: ")[2]
+    return " ".join(_POSITION.sub("", cause).split())[:400]
 
 
 class GrammarGuide:

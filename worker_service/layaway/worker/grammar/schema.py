@@ -2,10 +2,17 @@
 
 from collections.abc import Iterator
 from copy import deepcopy
+from decimal import Decimal
 from typing import Any
 
 from layaway.shared.errors import InvalidArgument
+from layaway.shared.limits import check_size
 from layaway.worker.text.json_text import parse_json, spell_json
+
+CHAINED_LEVELS = 512
+"""The most nesting that following each reference once could add up to."""
+PATTERN_CHARACTERS = 4096
+DIVISOR = 10_000
 
 # Fixed spacing, and the one that models write unprompted: all punctuation is then forced.
 _LAYOUT = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
@@ -21,12 +28,43 @@ def parse_schema(field: str, text: str) -> dict[str, Any]:
         return {}
     if not isinstance(schema, dict):
         raise InvalidArgument(f"{field} must be a JSON Schema object, not {text[:40]!r}")
+    _check_bounds(field, schema)
     return schema
 
 
 def json_rule(schema: dict[str, Any]) -> str:
     """The body of a Lark rule for JSON that is valid under the schema."""
     return f"%json {spell_json(_closed(schema) | {'x-guidance': _LAYOUT})}"
+
+
+def _check_bounds(field: str, schema: dict[str, Any]) -> None:
+    """Bounds what llguidance doesn't: beyond these it overflows its stack, or takes seconds."""
+    references: dict[str, int] = {}
+    for key, value, depth in _members(schema):
+        if key == "$ref" and isinstance(value, str):
+            references[value] = max(depth, references.get(value, 0))
+        elif key == "pattern" and isinstance(value, str):
+            check_size(f"a pattern in {field}", len(value), PATTERN_CHARACTERS, "characters")
+        elif key == "patternProperties" and isinstance(value, dict):
+            length = sum(map(len, value))
+            check_size(f"patternProperties in {field}", length, PATTERN_CHARACTERS, "characters")
+        elif key == "multipleOf" and type(value) in (int, float):
+            divisor = Decimal(str(value)).as_integer_ratio()[0]
+            if divisor > DIVISOR:
+                raise InvalidArgument(
+                    f"{field} has multipleOf {value}; its digits may come to at most {DIVISOR}"
+                )
+    check_size(field, sum(references.values()), CHAINED_LEVELS, "levels above its references")
+
+
+def _members(value: Any, depth: int = 1) -> Iterator[tuple[str, Any, int]]:
+    """Those of every object within: a reference may point anywhere, not only at a subschema."""
+    if isinstance(value, dict):
+        yield from ((key, item, depth) for key, item in value.items())
+        value = list(value.values())
+    if isinstance(value, list):
+        for item in value:
+            yield from _members(item, depth + 1)
 
 
 def _closed(schema: dict[str, Any]) -> dict[str, Any]:

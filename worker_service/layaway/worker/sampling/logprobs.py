@@ -19,7 +19,7 @@ class Logprob:
 
 def logprob(row: Row, token: int, alternatives: int) -> Logprob:
     everything = Candidates(row)
-    normalizer = float(everything.best()) + math.log(everything.weights().sum())
+    normalizer = everything.best() + math.log(everything.weights().sum())
     top: tuple[Logprob, ...] = ()
     if alternatives:
         best = NumpyPrimitives().top_k(everything, alternatives).at_least(-math.inf)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from layaway.worker.sampling.primitives import Bias, Mask, Penalties, Row
 
-_LOWEST = np.finfo(np.float32).min
+_LOWEST = float(np.finfo(np.float32).min)
 _FOLDS = 64
 _FEW = 256
 """Up to this many candidates, sorting them all costs less than being clever."""
@@ -24,25 +24,29 @@ class Candidates(NamedTuple):
         tokens = places if self.tokens is None else self.tokens[places]
         return Candidates(self.logits[places], tokens)
 
-    def at_least(self, floor: float | np.float32) -> "Candidates":
+    def at_least(self, floor: float) -> "Candidates":
         """Masked tokens go too, however low the floor."""
         return self.select((self.logits >= max(floor, _LOWEST)).nonzero()[0])
 
-    def best(self) -> np.float32:
+    def only_best(self) -> "Candidates":
+        return self.select(np.array([self.logits.argmax()]))
+
+    def best(self) -> float:
         # On a few values this takes a fraction of the time of `max`.
-        return np.float32(self.logits[self.logits.argmax()])
+        return self.logits.item(self.logits.argmax())
 
     def weights(self) -> Row:
         """Probabilities, scaled so that the best is 1."""
-        return np.exp(self.logits - self.best())
+        shifted: Row = self.logits - self.best()
+        return np.exp(shifted, out=shifted)
 
     def token(self, place: int) -> int:
-        return place if self.tokens is None else int(self.tokens[place])
+        return place if self.tokens is None else self.tokens.item(place)
 
 
 class NumpyPrimitives:
     def peak(self, row: Row) -> float:
-        return float(row.max())
+        return row.item(row.argmax())  # argmax takes the first NaN, if there is one.
 
     def add_bias(self, row: Row, bias: Bias) -> None:
         inside = bias.tokens < len(row)
@@ -76,7 +80,7 @@ class NumpyPrimitives:
             # k column maxima are k different tokens, so the k-th of them is a floor for the
             # true threshold, and one that very few other tokens reach.
             folded = candidates.logits[: _FOLDS * columns].reshape(_FOLDS, columns)
-            candidates = candidates.at_least(_kth_largest(folded.max(axis=0), k))
+            candidates = candidates.at_least(_kth_largest(np.maximum.reduce(folded), k))
             if len(candidates.logits) <= k:
                 return candidates
         return candidates.at_least(_kth_largest(candidates.logits.copy(), k))
@@ -86,11 +90,13 @@ class NumpyPrimitives:
             return candidates
         weights = candidates.weights()
         budget = p * float(np.add.reduce(weights))
+        if budget < 1:
+            return candidates.only_best()
         if len(weights) > _FEW:
             head = _heavier_than(weights, budget)
             candidates, weights = candidates.select(head), weights[head]
         descending = np.sort(weights)[::-1]
-        last = int(descending.cumsum(dtype=np.float64).searchsorted(budget, side="right"))
+        last = int(_running_sum(descending).searchsorted(budget, side="right"))
         if last >= len(weights) - 1:
             return candidates
         kept = weights >= descending[last]
@@ -113,7 +119,7 @@ class NumpyPrimitives:
     def cut_surprise(self, candidates: Candidates, bits: float) -> Candidates:
         margin = math.log(candidates.weights().sum()) - bits * math.log(2)
         if margin > 0:
-            return candidates.select(candidates.logits.argmax(keepdims=True))
+            return candidates.only_best()
         return candidates.at_least(candidates.best() + margin)
 
     def probability(self, candidates: Candidates, token: int) -> float:
@@ -126,13 +132,18 @@ class NumpyPrimitives:
     def draw(self, candidates: Candidates, uniform: float) -> int:
         if len(candidates.logits) == 1:
             return candidates.token(0)
-        mass = candidates.weights().cumsum(dtype=np.float64)
-        return candidates.token(int(mass.searchsorted(uniform * mass[-1], side="right")))
+        mass = _running_sum(candidates.weights())
+        return candidates.token(int(mass.searchsorted(uniform * mass.item(-1), side="right")))
 
 
-def _kth_largest(scratch: Row, k: int) -> np.float32:
+def _running_sum(weights: Row) -> NDArray[np.float64]:
+    """In float32, the small weights of a long tail would add nothing."""
+    return np.add.accumulate(weights.astype(np.float64))
+
+
+def _kth_largest(scratch: Row, k: int) -> float:
     scratch.partition(-k)
-    return np.float32(scratch[-k])
+    return scratch.item(-k)
 
 
 def _heavier_than(weights: Row, budget: float) -> NDArray[np.intp]:

@@ -7,11 +7,12 @@ from functools import cached_property
 from typing import Any, NoReturn
 
 import jinja2
+from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.runtime import Context
-from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from layaway.shared.errors import FailedPrecondition, InvalidArgument, LayawayError
 from layaway.shared.limits import MESSAGE_BYTES
@@ -57,7 +58,7 @@ class ChatTemplate:
     def _compiled(self) -> jinja2.Template:
         if not self.source:
             raise FailedPrecondition(
-                "the model has no chat template; send a prompt, or give it the setting chat_template"
+                "the model has no chat template; send a prompt, or configure chat_template"
             )
         try:
             return _Sandbox().from_string(self.source)

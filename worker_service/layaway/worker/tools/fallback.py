@@ -13,7 +13,20 @@ You have these tools:
 
 To use a tool, reply with only this JSON:
 {{"tool": "<its name>", "arguments": {{<its arguments>}}}}
-When you have its result, or need no tool, answer in plain words."""
+When you have its result, or need no tool, answer in plain words.
+
+Examples, if there were a tool "clock":
+user
+Who painted the Mona Lisa?
+assistant
+Leonardo da Vinci.
+user
+What time is it in Lima?
+assistant
+{{"tool": "clock", "arguments": {{"place": "Lima"}}}}"""
+"""Without an example of each kind, small models never call a tool, or always do."""
+
+_AFTER_RESULTS = "\n\nUse this result to answer me in plain words, unless you need another tool."
 
 
 def retell(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
@@ -28,7 +41,7 @@ def retell(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
         results.append(f"Result of {name}: {message.content}")
         # Results in a row share a turn, because many templates insist that roles alternate.
         if following is None or following.role is not Role.TOOL:
-            turns.append(Message(Role.USER, "\n".join(results)))
+            turns.append(Message(Role.USER, "\n".join(results) + _AFTER_RESULTS))
             results = []
     return _with_instructions(turns, tools) if tools else turns
 

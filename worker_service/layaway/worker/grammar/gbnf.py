@@ -1,0 +1,171 @@
+"""llama.cpp's GBNF, rewritten in Lark from llguidance's parse of it.
+
+llguidance's lexer is greedy, and GBNF has no lexer: in `[a-z]+ "x"` the first part must leave the
+last x to the second. Inside one lexeme that works, so each stretch of a rule that involves no
+recursion becomes a single lexeme, and a grammar without recursion is exact.
+"""
+
+import re
+from contextlib import suppress
+from graphlib import CycleError, TopologicalSorter
+from itertools import groupby
+
+from llguidance import gbnf_to_lark as syntax
+
+from layaway.shared.errors import InvalidArgument
+from layaway.shared.limits import check_size
+from layaway.worker.grammar.schema import CHAINED_LEVELS
+
+RULES = 1024
+SEQUENCE = 2048
+DEPTH = 128
+REPETITIONS = 10_000
+
+_FIELD = "constraint.gbnf"
+_ESCAPE = re.compile(r"\\(?:x([0-9a-fA-F]{2})|u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|(.))", re.DOTALL)
+_NAMED_ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
+
+
+def gbnf_as_lark(text: str) -> str:
+    try:
+        rules = syntax.GrammarParser().parse(_ESCAPE.sub(_without_unicode_escape, text))
+        check_size(_FIELD, len(rules), RULES, "rules")
+        return _Writer({name: rule.alternatives.simplify() for name, rule in rules.items()}).write()
+    except RecursionError:
+        raise InvalidArgument(f"{_FIELD} is nested too deeply") from None
+    except (syntax.GbnfToLarkError, IndexError, ValueError, OverflowError) as error:
+        raise InvalidArgument(f"{_FIELD} is invalid: {error}") from None
+
+
+class _Writer:
+    def __init__(self, rules: dict[str, syntax.ASTNode]) -> None:
+        cited = {name: _cited(body) for name, body in rules.items()}
+        if missing := {"root"}.union(*cited.values()) - rules.keys():
+            raise InvalidArgument(f"{_FIELD} lacks the rule {min(missing)[:40]!r}")
+        self._rules = rules
+        flat = _without_recursion(cited)
+        _check_bounds(rules, flat)
+        self._flat = set(flat)
+        self._names = {
+            name: f"{'RULE' if name in self._flat else 'rule'}_{at}"
+            for at, name in enumerate(rules)
+        }
+        self._lexemes: dict[str, str] = {}
+
+    def write(self) -> str:
+        lines = [f"start: {self._names['root']}"]
+        for name, body in self._rules.items():
+            lines.append(f"{self._names[name]}: {self._node(body, name in self._flat)}")
+        lines += [f"{name}: {body}" for body, name in self._lexemes.items()]
+        return "\n".join(lines)
+
+    def _node(self, node: syntax.ASTNode, in_lexeme: bool) -> str:
+        if not in_lexeme and self._is_flat(node):
+            body = self._node(node, in_lexeme=True)
+            return self._lexemes.setdefault(body, f"LEXEME_{len(self._lexemes)}")
+        match node:
+            case syntax.RuleRefNode(name):
+                return self._names[name]
+            case syntax.LiteralNode(value) if value:
+                return f"/{_characters(value)}/"
+            case syntax.RegexNode("."):
+                return r"/(.|\n)/"
+            case syntax.RegexNode(members):
+                negation = "^" if members.startswith("[^") else ""
+                return f"/[{negation}{_members(members[1 + len(negation) : -1])}]/"
+            case syntax.RepetitionNode(inner, least, most):
+                check_size(f"a rule of {_FIELD}", most or least, REPETITIONS, "repetitions")
+                count = f"{{{least},{'' if most is None else most}}}"
+                return '""' if most == 0 else f"({self._node(inner, in_lexeme)}){count}"
+            case syntax.AlternativeNode(choices):
+                return f"({' | '.join(self._node(choice, in_lexeme) for choice in choices)})"
+            case syntax.SequenceNode(parts) if parts:
+                parts = parts if in_lexeme else self._stretches(parts)
+                return " ".join(self._node(part, in_lexeme) for part in parts)
+        return '""'
+
+    def _stretches(self, parts: list[syntax.ASTNode]) -> list[syntax.ASTNode]:
+        stretches: list[syntax.ASTNode] = []
+        for flat, run in groupby(parts, self._is_flat):
+            stretches += [syntax.SequenceNode(list(run))] if flat else run
+        return stretches
+
+    def _is_flat(self, node: syntax.ASTNode) -> bool:
+        return _cited(node) <= self._flat
+
+
+def _cited(node: syntax.ASTNode) -> set[str]:
+    if isinstance(node, syntax.RuleRefNode):
+        return {node.name}
+    return set().union(*map(_cited, node.children()))
+
+
+def _check_bounds(rules: dict[str, syntax.ASTNode], flat: list[str]) -> None:
+    """llguidance follows rules on the native stack, and overflowing that kills the process."""
+    depths: dict[str, int] = {}
+    lengths: dict[str, int] = {}
+    for name in flat:
+        depths[name] = _depth(rules[name], depths)
+        lengths[name] = _length(rules[name], lengths)
+    deepest = max(_depth(body, depths) for body in rules.values())
+    check_size(_FIELD, deepest, DEPTH, "levels of nesting")
+    chain = sum(_depth(body, {}) for name, body in rules.items() if name not in depths)
+    check_size(_FIELD, chain, CHAINED_LEVELS, "levels of nesting in all its recursive rules")
+    longest = max(_length(body, lengths) for body in rules.values())
+    check_size(_FIELD, longest, SEQUENCE, "items in a row")
+
+
+def _depth(node: syntax.ASTNode, of_rules: dict[str, int]) -> int:
+    if isinstance(node, syntax.RuleRefNode):
+        return 1 + of_rules.get(node.name, 0)
+    return 1 + max((_depth(child, of_rules) for child in node.children()), default=0)
+
+
+def _length(node: syntax.ASTNode, of_rules: dict[str, int]) -> int:
+    """Of the longest sequence, with rules expanded. Compiling one can take quadratic time."""
+    if isinstance(node, syntax.RuleRefNode):
+        return of_rules.get(node.name, 1)
+    lengths = [_length(child, of_rules) for child in node.children()]
+    return sum(lengths) if isinstance(node, syntax.SequenceNode) else max(lengths, default=1)
+
+
+def _without_recursion(cited: dict[str, set[str]]) -> list[str]:
+    """The rules from which no cycle can be reached, each after those that it cites."""
+    order = TopologicalSorter(cited)
+    with suppress(CycleError):
+        order.prepare()
+    flat: list[str] = []
+    while ready := order.get_ready():
+        flat += ready
+        order.done(*ready)
+    return flat
+
+
+def _without_unicode_escape(escape: re.Match[str]) -> str:
+    """The parser drops the leading zeros of these, and with them where they end."""
+    if not (digits := escape[2] or escape[3]):
+        return escape[0]
+    code = int(digits, 16)
+    return f"\\x{code:02x}" if code < 0x100 else chr(code).encode().decode()
+
+
+def _members(text: str) -> str:
+    """A character class's inside. A hyphen makes a range only between two characters."""
+    characters = [match[0] for match in re.finditer(f"{_ESCAPE.pattern}|.", text, re.DOTALL)]
+    written, at = "", 0
+    while at < len(characters):
+        is_range = characters[at + 1 : at + 2] == ["-"] and at + 2 < len(characters)
+        ends = characters[at : at + 3 : 2] if is_range else [characters[at]]
+        written += "-".join(map(_characters, ends))
+        at += 3 if is_range else 1
+    return written
+
+
+def _characters(text: str) -> str:
+    """As code points, which mean nothing special to Lark or to a regular expression."""
+    plain = _ESCAPE.sub(_unescape, text)
+    return "".join(f"\\x{{{ord(character):x}}}" for character in plain)
+
+
+def _unescape(escape: re.Match[str]) -> str:
+    return chr(int(escape[1], 16)) if escape[1] else _NAMED_ESCAPES.get(escape[4], escape[4])
