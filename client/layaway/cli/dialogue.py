@@ -2,15 +2,18 @@
 
 import contextlib
 import re
+import signal
 import sys
+import threading
+from collections.abc import Iterator
 from pathlib import Path
 
 import typer
 
 from layaway.cli.conversation import Conversation, check_target
 from layaway.cli.terminal import complain, note, printable
-from layaway.client import Options, Reply
-from layaway.shared.errors import InvalidArgument, LayawayError
+from layaway.client import Options, Reply, Stream
+from layaway.shared.errors import Cancelled, InvalidArgument, LayawayError
 
 _HELP = """\
 /save FILE   keep this conversation in a file
@@ -60,7 +63,7 @@ class Dialogue:
             raise InvalidArgument("the prompt is empty")
         shown = printable if sys.stdout.isatty() else str
         answer = ""
-        with self._conversation.ask(text, self._options) as stream:
+        with self._conversation.ask(text, self._options) as stream, _interruptible(stream):
             try:
                 for token in stream:
                     answer += token.text
@@ -118,6 +121,27 @@ class Dialogue:
             self._conversation.load(path)
             self._file = path
             note(f"Loaded {len(self._conversation)} messages.")
+
+
+@contextlib.contextmanager
+def _interruptible(stream: Stream) -> Iterator[None]:
+    """Ctrl-C cancels the call, and is raised after it: raised inside gRPC, it can break a lock."""
+    pressed = False
+
+    def cancel(*_: object) -> None:
+        nonlocal pressed
+        pressed = True
+        threading.Thread(target=stream.cancel).start()
+
+    before = signal.signal(signal.SIGINT, cancel)
+    try:
+        yield
+    except Cancelled:
+        if pressed:
+            raise KeyboardInterrupt from None
+        raise
+    finally:
+        signal.signal(signal.SIGINT, before)
 
 
 def _summary(reply: Reply) -> str:
