@@ -1,4 +1,4 @@
-"""Stand-ins for Laya's checkpoints: the real format with seeded weights, so the answers mean nothing.
+"""Stand-ins for Laya's checkpoints: the real format with seeded weights, and meaningless answers.
 
 The `laya` package loads them too, which is what makes it an oracle.
 """

@@ -232,9 +232,9 @@ class ScoreRequest(_message.Message):
     MAX_TOKENS_FIELD_NUMBER: _builtins.int
     MAX_QUESTION_TOKENS_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
-    """Tokens read for each question, state included: 1 to 8,192. Default: the checkpoint's."""
+    """Tokens read for each question, state included: 1 to 2,048. Default: the checkpoint's."""
     max_question_tokens: _builtins.int
-    """Tokens of those for instructions and options: 1 to 8,192. Default: the checkpoint's."""
+    """Tokens of those for instructions and options: 1 to 2,048. Default: the checkpoint's."""
     @_builtins.property
     def state(self) -> Global___Content:
         """What the questions are about: at most 50,000 characters. Required. Where it doesn't fit, a

@@ -7,9 +7,10 @@ from functools import cached_property
 
 from layaway.scorer.classes import Classes, Verdict, inquiry_about, laya_verdict
 from layaway.scorer.laya.answers import Answer
+from layaway.scorer.laya.checkpoint import Checkpoint
 from layaway.scorer.laya.model import Laya
 from layaway.scorer.laya.questions import Question
-from layaway.scorer.laya.source import DownloadFailed
+from layaway.scorer.laya.source import DownloadFailed, Source
 from layaway.scorer.loading import OFF, load_laya
 from layaway.shared.questions import DEVICE_QUESTION, describe_device
 from layaway.shared.settings import Settings
@@ -35,6 +36,9 @@ class Decider:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._classes = Classes(settings)
+        # A mistake in the operator's own folder is reported whether or not Laya gets asked.
+        if settings.laya != OFF and (source := Source.parse(settings.laya)).repository is None:
+            Checkpoint.open(source.folder)
 
     def decide(self, text: str, devices: Sequence[str]) -> Decision:
         # An argument that wasn't UTF-8 arrives with surrogates, which no tokenizer takes.

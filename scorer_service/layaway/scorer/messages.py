@@ -85,12 +85,9 @@ def score_response(model: str, answers: Sequence[Answer]) -> pb.ScoreResponse:
 def _write_answer(answer: Answer) -> pb.Answer:
     prompt = answer.prompt
     kind = prompt.question.kind
-    return pb.Answer(
+    message = pb.Answer(
         id=prompt.question.id,
         type=_TYPES[kind],
-        choice=answer.choice if kind is Kind.CHOICE else None,
-        score=answer.expected_level if kind is Kind.SCORE else None,
-        noul=answer.expected_level if kind is Kind.NOUL else None,
         probabilities=answer.probabilities.tolist(),
         confidence=answer.confidence,
         answer_confidence=answer.answer_confidence,
@@ -102,6 +99,14 @@ def _write_answer(answer: Answer) -> pb.Answer:
             tokens_per_option=prompt.tokens_per_option,
         ),
     )
+    match kind:
+        case Kind.CHOICE:
+            message.choice = answer.choice
+        case Kind.SCORE:
+            message.score = answer.expected_level
+        case Kind.NOUL:
+            message.noul = answer.expected_level
+    return message
 
 
 def classify_response(verdict: Verdict, cached: bool, laya: LayaState) -> pb.ClassifyResponse:
@@ -109,8 +114,8 @@ def classify_response(verdict: Verdict, cached: bool, laya: LayaState) -> pb.Cla
         request_class=verdict.request_class,
         confidence=verdict.confidence,
         probabilities=[pb.ClassProbability(name=name, probability=p) for name, p in verdict.odds],
-        tier=f"CLASS_TIER_{verdict.tier.name}",
+        tier=pb.ClassTier.Value(f"CLASS_TIER_{verdict.tier.name}"),
         cached=cached,
         unsure=verdict.unsure,
-        laya_state=f"LAYA_STATE_{laya.name}",
+        laya_state=pb.LayaState.Value(f"LAYA_STATE_{laya.name}"),
     )

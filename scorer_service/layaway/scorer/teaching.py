@@ -26,13 +26,18 @@ def train_classifier(
     *,
     encoding: str | None = None,
     pretrained: bool = False,
+    held_out: Sequence[Path] = (),
 ) -> Report:
-    """Write a classifier to `output`, and report how it did in cross-validation."""
+    """Write a classifier to `output`, and report how it did in cross-validation.
+
+    A prompt that is also in a `held_out` file isn't trained on.
+    """
     if output.is_dir() or not output.parent.is_dir():
         raise InvalidArgument(f"--output {output} must name a file in a folder that exists")
     if output.exists() and any(file.exists() and output.samefile(file) for file in files):
         raise InvalidArgument(f"--output {output} is one of the training files")
-    examples = _read(files, encoding)
+    reserved = {_gist(example) for example in _read(held_out, encoding)}
+    examples = [example for example in _read(files, encoding) if _gist(example) not in reserved]
     labels = _labels(examples, settings.classes, settings)
     if unused := [name for name in settings.classes if name not in labels]:
         raise InvalidArgument(f"class {unused[0]!r} of the configuration has no example")
@@ -65,6 +70,10 @@ def evaluate_classifier(
 
 def _read(files: Sequence[Path], encoding: str | None) -> list[Example]:
     return [example for file in files for example in read_examples(file, encoding)]
+
+
+def _gist(example: Example) -> str:
+    return "".join(filter(str.isalnum, example.text.lower()))
 
 
 def _labels(

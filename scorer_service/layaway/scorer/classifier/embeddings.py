@@ -21,12 +21,13 @@ from layaway.scorer.classifier.lexicon import WORD_START, Lexicon
 from layaway.shared.errors import FailedPrecondition
 
 # The lexicon's size decides the classifier's. It goes to the scripts that most requests are in.
-_MULTILINGUAL_PIECES = 110_000
+_MULTILINGUAL_PIECES = 150_000
 _SCRIPTS = (
     *("LATIN", "CYRILLIC", "GREEK", "ARABIC", "HEBREW", "DEVANAGARI", "BENGALI", "THAI"),
     *("CJK", "HIRAGANA", "KATAKANA", "HANGUL"),
 )
-_COMMON_TOKENS = 20_000
+_COMMON_TOKENS = 20_000  # Their mean is taken as the origin.
+_WEIGHT = 0.6  # Of each model against the n-grams, chosen by cross-validation.
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,7 @@ def _embed(lexicon: Lexicon, model: _Model, vocabulary: dict[str, int]) -> Embed
             for token in tokens:
                 rows.append(row)
                 columns.append(token)
-                values.append(1 / math.sqrt(len(tokens)))
+                values.append(_WEIGHT / math.sqrt(len(tokens)))
     shape = (len(lexicon), len(own))
     return Embedding(csr_array((values, (rows, columns)), shape, dtype=np.float32), vectors)
 

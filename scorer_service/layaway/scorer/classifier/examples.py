@@ -19,6 +19,8 @@ _LABEL_NAMES = ("label", "class", "category")
 _SEPARATORS = ",;\t|"
 _TITLE_LINES = 20
 
+# Examples that a chat model wrote often come in its Markdown.
+_FENCED = re.compile(r"```\w*\n(.*\n)```\s*", re.DOTALL)
 _JSON_START = re.compile(r'\s*((#|//).*\s*)*(\{|\[\s*[{"\]])')
 _JSON_GAP = re.compile(r"([\s,]|(#|//).*)*")
 
@@ -32,6 +34,8 @@ class Example:
 
 def read_examples(path: Path, encoding: str | None = None) -> list[Example]:
     text = read_text(path, encoding)
+    if fenced := _FENCED.fullmatch(text):
+        text = "\n" + fenced[1]
     is_json = _JSON_START.match(text) or (path.suffix.lower() == ".jsonl" and text[:1] == '"')
     rows = _json_rows(text, path) if is_json else _csv_rows(text, path)
     examples = [example for row in rows if (example := _example(*row))]
@@ -44,8 +48,8 @@ def read_examples(path: Path, encoding: str | None = None) -> list[Example]:
 
 
 def fold_label(label: str) -> str:
-    """One spelling for labels that differ only in letter case or spacing."""
-    return " ".join(unicodedata.normalize("NFC", label).lower().split())
+    """One spelling for labels that differ only in letter case, width, spacing or a full stop."""
+    return " ".join(unicodedata.normalize("NFKC", label).lower().split()).removesuffix(".")
 
 
 def _example(text: Any, label: Any, place: str) -> Example | None:
@@ -107,8 +111,7 @@ def _csv_rows(text: str, path: Path) -> Iterator[tuple[Any, Any, str]]:
     body = "".join(io.StringIO(text).readlines()[header_line:])
     if len(header) == 1 and not re.search(r'^"', body, re.MULTILINE):
         separator = "\0"  # One unquoted column, whose commas are text.
-    for cells, line in _records(body, separator):
-        place = f"{path}, line {header_line + line}"
+    for cells, place in _records(body, separator, path, header_line):
         if any(cell.strip() for cell in cells[len(header) :]):
             raise InvalidArgument(
                 f"{place}: {len(cells)} fields under {len(header)} headings; "
@@ -122,13 +125,20 @@ def _csv_rows(text: str, path: Path) -> Iterator[tuple[Any, Any, str]]:
             yield cells[text_at], None if label_at is None else cells[label_at], place
 
 
-def _records(text: str, separator: str) -> Iterator[tuple[list[str], int]]:
+def _records(text: str, separator: str, path: Path, above: int) -> Iterator[tuple[list[str], str]]:
     """Each record, with the line on which it starts."""
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-    line = 1
-    for cells in reader:
-        yield cells, line
-        line = reader.line_num + 1
+    # Strict, because a quote that is left open would swallow the rows after it in silence.
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)
+    place = f"{path}, line {above + 1}"
+    try:
+        for cells in reader:
+            yield cells, place
+            place = f"{path}, line {above + reader.line_num + 1}"
+    except csv.Error as error:
+        raise InvalidArgument(
+            f"{place}: {error}; a field that starts with a quote must end with one, "
+            "and have those inside it doubled"
+        ) from None
 
 
 def _find_header(text: str, path: Path) -> tuple[int, str, list[str]]:

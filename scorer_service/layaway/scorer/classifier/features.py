@@ -94,7 +94,9 @@ def _character_grams(text: str) -> NDArray[np.uint32]:
         shorter = grams[-1][:-1]
         grams.append((shorter ^ (shorter >> 15) ^ codes[offset:]) * _MIX)
     ordered = np.sort(np.concatenate(grams))
-    return ordered[np.concatenate([[True], ordered[1:] != ordered[:-1]])]
+    # Several times faster than np.unique on so few.
+    distinct: NDArray[np.uint32] = ordered[np.concatenate([[True], ordered[1:] != ordered[:-1]])]
+    return distinct
 
 
 def _bag(*views: tuple[NDArray[np.uint32], float]) -> Bag:

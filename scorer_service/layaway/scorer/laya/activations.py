@@ -14,7 +14,7 @@ _ERFC_TERMS = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592
 
 def softmax(logits: _Array) -> _Array:
     """Over the last axis. Stable for logits of any size."""
-    weights: _Array = np.exp(logits - logits.max(axis=-1, keepdims=True))  # type: ignore[assignment]
+    weights: _Array = np.exp(logits - logits.max(axis=-1, keepdims=True))
     weights /= weights.sum(axis=-1, keepdims=True)
     return weights
 

@@ -14,7 +14,8 @@ MAX_QUESTIONS = 64
 MAX_CHOICES = 100
 MAX_LEVELS = 32
 MAX_TOTAL_OPTIONS = 512
-MAX_TOKENS = 8192
+# Attention's memory grows with the square of this: 0.3 GB here, and 4.3 GB at 8,192.
+MAX_TOKENS = 2048
 
 
 class Kind(IntEnum):
