@@ -76,7 +76,10 @@ class ModelSettings(Group):
     sampling: SamplingDefaults = SamplingDefaults()
 
     def runs_on(self, device: str) -> bool:
-        return not self.devices or not {device, device.partition("@")[0]}.isdisjoint(self.devices)
+        kind = device.partition("@")[0]
+        if self.backend == "ck" and kind != "cpu":
+            return False
+        return not self.devices or device in self.devices or kind in self.devices
 
 
 def split_model(argument: str) -> tuple[str, str]:

@@ -15,7 +15,7 @@ from layaway.worker.engine.generation import Generation
 from layaway.worker.engine.job import Job
 from layaway.worker.engine.planner import Part, Planner
 from layaway.worker.engine.speed import Speed
-from layaway.worker.speculation.speculator import Speculator
+from layaway.worker.speculation.speculator import Load, Speculator
 
 log = logging.getLogger(__name__)
 
@@ -148,6 +148,7 @@ class Engine:
             self.geometry.outputs - rows,
             self.cache.ledger.free - tokens,
         )
+        load = Load(tokens, rows)
         for part in parts:
             job = part.job
             if not (isinstance(job, Generation) and part.count == job.pending):
@@ -158,7 +159,7 @@ class Engine:
             if job.known:
                 part.draft = job.known[:limit]
             elif self._speculator and job.speculate:
-                part.draft = self._speculator.propose(job, limit, rows)
+                part.draft = self._speculator.propose(job, limit, load)
             room -= len(part.draft)
 
     def _run(self, parts: list[Part]) -> Rows:
@@ -174,6 +175,8 @@ class Engine:
             prefill += len(chunk.tokens)
         if not first.aside:
             self._speed.observe(len(rows), prefill, seconds)
+            if self._speculator:
+                self._speculator.costs.observe(len(rows) + prefill, seconds)
         self.totals.steps += 1
         self.totals.prefill_tokens += prefill
         self.totals.decode_seconds += seconds

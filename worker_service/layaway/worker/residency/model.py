@@ -212,7 +212,7 @@ class Model:
         speculator = None
         if Capability.SPECULATION in facts.capabilities:
             draft = self._draft and await asyncio.to_thread(self._draft.open, text.vocabulary)
-            speculator = Speculator(self.speed, draft)
+            speculator = Speculator(self.speed.predict(1), draft)
         engine = Engine(
             context,
             facts,

@@ -8,9 +8,10 @@ _LONG, _SHORT = 4, 2
 _LONGEST = 16
 _GRADES = (0, 0, 0, 1, 2, 3, 3, 3, *[4] * 8, 5)
 """By the length of the match."""
-_PRIORS = (0.2, 0.3, 0.45, 0.6, 0.75, 0.88)
+_PRIORS = (0.2, 0.3, 0.45, 0.65, 0.82, 0.94)
 """The chance that a guess of each grade is right, before any has been scored."""
-_MEMORY = 0.97
+_LEAST_CHANCE = 0.35
+_MEMORY = 0.98
 _PRIOR_WEIGHT = 4
 
 
@@ -33,17 +34,16 @@ class Lookup:
         """The guess is `tokens[source]`: the `matched` tokens before it also end the sequence."""
         self._search()
 
-    def propose(self, limit: int, least_chance: float) -> Sequence[int]:
-        """The guesses for which the chance that all so far are right exceeds `least_chance`."""
+    def propose(self, limit: int) -> tuple[Sequence[int], Sequence[float]]:
+        """Guesses, and the chance of each if those before it are right."""
         while self._seen < len(self._tokens):
             self._follow()
-        count, chance = 0, 1.0
-        while self._matched and count < limit:
-            chance *= self._chance(self._matched + count)
-            if chance <= least_chance:
-                break
-            count += 1
-        return self._tokens[self._source : self._source + count]
+        if not self._matched or self._chance(self._matched) < _LEAST_CHANCE:
+            return (), ()
+        guesses = self._tokens[self._source : self._source + limit]
+        # A match that overlaps the end is a loop, which goes round again.
+        guesses = (guesses * (limit // len(guesses) + 1))[:limit]
+        return guesses, [self._chance(self._matched + index) for index in range(limit)]
 
     def _chance(self, matched: int) -> float:
         grade = _GRADES[min(matched, _LONGEST)]

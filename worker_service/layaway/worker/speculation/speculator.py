@@ -6,17 +6,26 @@ from dataclasses import dataclass
 from layaway.worker.cache.conversation import Tokens
 from layaway.worker.engine.generation import Generation
 from layaway.worker.engine.job import Job
-from layaway.worker.engine.speed import Speed
+from layaway.worker.speculation.costs import StepCosts
 from layaway.worker.speculation.draft_model import DraftModel
 from layaway.worker.speculation.lookup import Lookup
 
-_MOST_LOOKUP = 24
+_MOST_LOOKUP = 31
 _MOST_MODEL = 8
-_MARGIN = 0.15
-"""A draft must beat breaking even by this much chance, since the costs are only estimates."""
+_MARGIN = 1.15
+"""A draft must promise this many times the speed, since costs and chances are only estimates."""
 _GRAMMAR_CHANCE = 0.9
 _PROBE_TOKENS = 128
 _MEMORY = 0.97
+
+
+@dataclass(slots=True)
+class Load:
+    """A step as planned so far."""
+
+    tokens: int
+    expected: float
+    """How many tokens of replies it is likely to yield."""
 
 
 @dataclass
@@ -28,40 +37,30 @@ class _Drafting:
 
 
 class Speculator:
-    """A drafted token is worth its cost if it yields tokens faster than the batch does without it.
+    """Drafts the number of tokens that gives the whole step the most tokens a second.
 
-    The bar rises with the batch, so speculation backs off by itself on a busy device.
+    A fuller batch is harder to speed up, so speculation backs off by itself on a busy device.
     """
 
-    def __init__(self, speed: Speed, model: DraftModel | None = None) -> None:
-        self._speed = speed
+    def __init__(self, single_seconds: float, model: DraftModel | None = None) -> None:
+        """`single_seconds` is the time of a step of one token, until it has been measured."""
+        self.costs = StepCosts(single_seconds)
         self._model = model
         self._jobs: dict[Job, _Drafting] = {}
         self._hits, self._tries = 3.0, 4.0
         self._since_probe = 0
 
-    def propose(self, job: Generation, limit: int, rows: int) -> Sequence[int]:
-        """`rows` is how many tokens the step yields without drafts."""
+    def propose(self, job: Generation, limit: int, load: Load) -> Sequence[int]:
+        """A draft of at most `limit` tokens, which it adds to `load`."""
+        if guess := job.reply.guess()[:limit]:
+            return guess[: self._take(load, [_GRAMMAR_CHANCE] * len(guess))]
         if job not in self._jobs:
             self._jobs[job] = _Drafting(Lookup(job.tokens))
         drafting = self._jobs[job]
-        tokens_a_second = rows / self._speed.predict(rows)
-        least_chance = self._speed.row * tokens_a_second + _MARGIN
-        if least_chance < _GRAMMAR_CHANCE and (guess := job.reply.guess()):
-            return guess[:limit]
-        draft = drafting.lookup.propose(min(limit, _MOST_LOOKUP), least_chance)
-        if draft or not self._model:
-            return draft
-
-        self._score(drafting, job.tokens)
-        least_chance += self._model.token_seconds * tokens_a_second
-        count = self._worth_drafting(min(limit, _MOST_MODEL), least_chance)
-        if not count:
-            return ()
-        assert job.sequence is not None
-        drafting.guesses = self._model.propose(job.sequence, job.tokens, count)
-        drafting.guessed_at = len(job.tokens)
-        return drafting.guesses
+        guess, chances = drafting.lookup.propose(min(limit, _MOST_LOOKUP))
+        if count := self._take(load, chances):
+            return guess[:count]
+        return self._ask(self._model, job, min(limit, _MOST_MODEL), load) if self._model else ()
 
     def forget(self, job: Job) -> None:
         if self._jobs.pop(job, None) and self._model and job.sequence is not None:
@@ -71,21 +70,38 @@ class Speculator:
         if self._model:
             self._model.close()
 
-    def _worth_drafting(self, limit: int, least_chance: float) -> int:
-        chance = self._hits / self._tries
-        count = sum(chance**length > least_chance for length in range(1, limit + 1))
-        # The draft model's rate is known only by trying it, so it gets a try now and then.
+    def _take(self, load: Load, chances: Sequence[float], drafting_seconds: float = 0) -> int:
+        """How many guesses pay. Each has a chance of being right if those before it are."""
+        if not chances:
+            return 0
+        best_rate = _MARGIN * load.expected / self.costs.seconds(load.tokens)
+        best, expected, all_right = 0, load.expected, 1.0
+        for count, chance in enumerate(chances, 1):
+            all_right *= chance
+            expected += all_right
+            rate = expected / (self.costs.seconds(load.tokens + count) + count * drafting_seconds)
+            if rate > best_rate:
+                best, best_rate, load.expected = count, rate, expected
+        load.tokens += best
+        return best
+
+    def _ask(self, model: DraftModel, job: Job, limit: int, load: Load) -> Sequence[int]:
+        drafting = self._jobs[job]
+        self._score(drafting, job.tokens)
+        count = self._take(load, [self._hits / self._tries] * limit, model.token_seconds)
         self._since_probe = 0 if count else self._since_probe + 1
-        if self._since_probe >= _PROBE_TOKENS and least_chance < 1:
+        if self._since_probe >= _PROBE_TOKENS:
+            # How often it is right is known only by asking. Ask, if being right would pay.
             self._since_probe = 0
-            return min(limit, 2)
-        return count
+            count = min(self._take(load, [1.0] * limit, model.token_seconds), 3)
+        if count and job.sequence is not None:
+            drafting.guesses = model.propose(job.sequence, job.tokens, count)
+            drafting.guessed_at = len(job.tokens)
+        return drafting.guesses
 
     def _score(self, drafting: _Drafting, tokens: Tokens) -> None:
-        start = drafting.guessed_at
-        for guess, token in zip(
-            drafting.guesses, tokens[start : start + _MOST_MODEL], strict=False
-        ):
+        written = tokens[drafting.guessed_at : drafting.guessed_at + len(drafting.guesses)]
+        for guess, token in zip(drafting.guesses, written, strict=False):
             self._hits = self._hits * _MEMORY + (guess == token)
             self._tries = self._tries * _MEMORY + 1
             if guess != token:
