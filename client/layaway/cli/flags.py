@@ -62,11 +62,13 @@ STATE: Panel = (
     ],
 )
 NAME: Panel = ("Server", [Flag("name", "NAME", "The worker's name; host and device unless set.")])
+_POLICY = Flag("policy", "NAME", "fastest, laya, least-loaded or round-robin.")
+POLICY: Panel = ("Routing", [_POLICY])
 ROUTING: Panel = (
     "Routing",
     [
         Flag("worker", "HOST:PORT", "Another machine's worker, or dns:NAME:PORT. Repeatable."),
-        Flag("policy", "NAME", "fastest, laya, least-loaded or round-robin."),
+        _POLICY,
         Flag("scorer", "HOST:PORT", "A scorer that is already running."),
         Flag("max_queue", "N", "Waiting requests, beyond which new ones are refused."),
         Flag("stall_timeout", "SECONDS", "Give up on a worker that makes no progress this long."),

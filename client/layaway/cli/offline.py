@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from layaway.cli.extras import needs_extra
-from layaway.cli.flags import LAYA, SCORING, read_settings, with_settings
+from layaway.cli.flags import LAYA, POLICY, SCORING, read_settings, with_settings
 from layaway.cli.terminal import complain, gibibytes, printable
 from layaway.shared.errors import InvalidArgument
 from layaway.shared.logs import configure_logs
@@ -40,7 +40,7 @@ def devices() -> None:
         complain(advice, "warning")
 
 
-@with_settings(LAYA, SCORING)
+@with_settings(LAYA, POLICY, SCORING)
 def route(
     state: Annotated[
         str,
