@@ -59,7 +59,7 @@ def test_a_constraint_admits_its_language_and_no_more(constraint, good, bad):
 def test_fixed_text_and_the_end_cost_no_step():
     model = reciting(VOCABULARY, '{"name": "x", "age": 7}')
     written = write(REPLIES, chat(constraint=schema(PERSON)), model)
-    sampled = [' "', "x", '",', " ", "7", "}"]
+    sampled = ["x", '",', " ", "7", "}"]
     assert written.steps == len(sampled)
     assert written.result.usage.forced_tokens == len(written.result.ids) - len(sampled)
     assert written.result.grammar == pb.GRAMMAR_SOURCE_CALLER

@@ -71,7 +71,7 @@ def test_calls_come_back_typed_and_streamed(model):
         assert "".join(part.arguments for part in parts) == call.arguments
 
 
-@pytest.mark.parametrize("text", ["No need.", 'a <tool> {"to', ""])
+@pytest.mark.parametrize("text", ["No need.", "a <tool> TOOL", ""])
 def test_the_model_may_answer_in_words(model, text):
     result = model.say(text).result
     assert (result.text, calls(result), result.finish_reason) == (text, [], pb.FINISH_REASON_STOP)
@@ -90,7 +90,7 @@ def test_markers_and_stops_inside_arguments_are_text(model):
 
 def test_a_call_cut_by_its_length_says_so(model):
     whole = model.say(model.spell(OSLO)).result
-    length = list(whole.ids).index(ord("O")) + 1
+    length = list(pairwise(whole.ids)).index(tuple(b"Os")) + 1
     result = model.say(model.spell(OSLO), max_tokens=length).result
     assert calls(result) == [("weather", '{"city": "O')]
     assert result.finish_reason == pb.FINISH_REASON_LENGTH
@@ -104,6 +104,7 @@ def test_a_required_call_is_valid_whatever_the_model_wants(model, choice, names)
     called = set()
     for seed in range(12):
         message = chat(tools=TOOLS, tool_choice=choice, parallel_tool_calls=False, seed=seed)
+        message.params.temperature = 5
         noise = babbling(model.vocabulary)
         ((name, arguments),) = calls(write(model.replies, message, noise).result)
         jsonschema.validate(json.loads(arguments), CITY if name == "weather" else {"const": {}})
@@ -122,6 +123,12 @@ def test_with_a_constraint_the_model_calls_or_answers_in_form(model):
     answer = '{"city": "<tool_call>"}'
     result = model.say(answer, constraint=constraint).result
     assert (result.text, calls(result)) == (answer, [])
+
+
+def test_a_call_is_held_to_its_schema_even_where_the_constraint_admits_any_text(model):
+    text = model.spell(("time", "nonsense"))
+    result = model.say(text, constraint={"regex": "(?s).*"}, parallel_tool_calls=False).result
+    assert calls(result) == [TIME]
 
 
 @pytest.mark.parametrize("thought", ["<think>Hm.</think>\n\n", "<think>Hm."])
@@ -149,7 +156,7 @@ def test_tools_calls_and_results_reach_the_prompt(model):
     assert sorted(parts, key=text.index) == parts
 
 
-NASTY = st.lists(st.sampled_from([*'{}"\\\né😀', "<tool_call>", '{"tool":']), max_size=4).map(
+NASTY = st.lists(st.sampled_from([*'{}"\\\né😀', "<tool_call>", "TOOL_CALL"]), max_size=4).map(
     "".join
 )
 OBJECTS = st.recursive(

@@ -87,7 +87,8 @@ class _Writer:
     def _stretches(self, parts: list[syntax.ASTNode]) -> list[syntax.ASTNode]:
         stretches: list[syntax.ASTNode] = []
         for flat, run in groupby(parts, self._is_flat):
-            stretches += [syntax.SequenceNode(list(run))] if flat else run
+            nodes = list(run)
+            stretches += [syntax.SequenceNode(nodes)] if flat else nodes
         return stretches
 
     def _is_flat(self, node: syntax.ASTNode) -> bool:

@@ -62,7 +62,7 @@ class Layout:
 
         bodies, cited = [], {}
         if self.tools:
-            bodies.append(f"{opening} calls")
+            bodies.append("opening calls")
         if self.constraint and not (self.tools and self.tools.required):
             bodies.append("@answer")
             cited["answer"] = self.constraint.lark()
@@ -70,11 +70,14 @@ class Layout:
             return cited
         thought = {
             Thinking.NEVER: "",
-            Thinking.MAY_BEGIN: f"({literal(THINK_OPENING)} thought)?",
+            Thinking.MAY_BEGIN: "(think thought)?",
             Thinking.BEGUN: "thought",
         }[self.thinking]
         rules += [
             f"start: {thought} ({' | '.join(bodies)})",
+            # A lazy rule wins as soon as it matches, even over an answer that could go on.
+            f"opening[lazy]: {opening}",
+            f"think[lazy]: {literal(THINK_OPENING)}",
             r'thought: reasoning "\n\n"',
             f"reasoning[lazy]: ANY {literal(THINK_CLOSING)}",
         ]

@@ -11,8 +11,8 @@ _INSTRUCTIONS = """\
 You have these tools:
 {tools}
 
-To use a tool, reply with only this JSON:
-{{"tool": "<its name>", "arguments": {{<its arguments>}}}}
+To use a tool, reply with only this:
+TOOL_CALL {{"name": "<its name>", "arguments": {{<its arguments>}}}}
 When you have its result, or need no tool, answer in plain words.
 
 Examples, if there were a tool "clock":
@@ -23,10 +23,12 @@ Leonardo da Vinci.
 user
 What time is it in Lima?
 assistant
-{{"tool": "clock", "arguments": {{"place": "Lima"}}}}"""
+TOOL_CALL {{"name": "clock", "arguments": {{"place": "Lima"}}}}
+user
+Result of clock: 14:05
+assistant
+It is 14:05 in Lima."""
 """Without an example of each kind, small models never call a tool, or always do."""
-
-_AFTER_RESULTS = "\n\nUse this result to answer me in plain words, unless you need another tool."
 
 
 def retell(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
@@ -41,7 +43,7 @@ def retell(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
         results.append(f"Result of {name}: {message.content}")
         # Results in a row share a turn, because many templates insist that roles alternate.
         if following is None or following.role is not Role.TOOL:
-            turns.append(Message(Role.USER, "\n".join(results) + _AFTER_RESULTS))
+            turns.append(Message(Role.USER, "\n".join(results)))
             results = []
     return _with_instructions(turns, tools) if tools else turns
 

@@ -39,9 +39,9 @@ HERMES = CallFormat(
 NATIVE_FORMATS = (HERMES,)
 
 FALLBACK = CallFormat(
-    opening='{"tool":', before_name=" ", before_arguments=', "arguments": ', closing="}"
+    opening="TOOL_CALL", before_name=' {"name": ', before_arguments=', "arguments": ', closing="}"
 )
-"""Taught in the system message to a model whose template knows no format of ours."""
+"""Taught to a model whose template knows no format of ours. No JSON answer begins like it."""
 
 
 def native_format(template: ChatTemplate) -> CallFormat | None:
