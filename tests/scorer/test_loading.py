@@ -14,7 +14,7 @@ from layaway.shared.settings import Settings
 from layaway.v1 import scorer_pb2 as pb
 from layaway.v1.scorer_pb2_grpc import ScorerServiceStub
 from tests.support.laya_hub import LayaHub
-from tests.support.stack import Process, wait_until
+from tests.support.stack import LAYAWAY, Process, wait_until
 
 SCORE = pb.ScoreRequest(
     state=pb.Content(text="Hello"),
@@ -64,7 +64,7 @@ def test_weights_that_cannot_be_had_are_reported_once(tmp_path):
         Process(tmp_path, "scorer", env=hub.env, laya="english", classifier_confidence=1) as scorer,
     ):
         for _ in range(3):
-            with pytest.raises(grpc.RpcError, match="from convaiinnovations/laya") as refusal:
+            with pytest.raises(grpc.RpcError, match="download convaiinnovations/laya") as refusal:
                 scorer.stub.Score(SCORE)
             assert refusal.value.code() == grpc.StatusCode.FAILED_PRECONDITION
             reply = scorer.stub.Classify(CLASSIFY)
@@ -80,3 +80,16 @@ def test_a_download_does_not_hold_up_the_exit(tiny_laya, tmp_path):
         with Process(tmp_path, "scorer", env=hub.env, laya="english") as scorer:
             wait_until(lambda: hub.requests)
             assert scorer.stop() == 0
+
+
+def test_a_downloaded_checkpoint_needs_no_hub_and_a_dead_hub_costs_one_warning(tiny_laya, tmp_path):
+    def route(laya):
+        command = [LAYAWAY, "route", "--state", "Hi", "--devices", "a,b", "--laya", laya]
+        return subprocess.run(command, env=os.environ | hub.env, capture_output=True, check=True)
+
+    with LayaHub(tiny_laya, tmp_path) as hub:
+        online = route("english")
+    offline = route("english")
+    assert (offline.stdout, offline.stderr) == (online.stdout, b"")
+    [warning] = route("multilingual").stderr.splitlines()
+    assert b"Laya is unavailable" in warning

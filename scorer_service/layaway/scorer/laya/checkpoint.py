@@ -27,6 +27,8 @@ HEAD_NORM_EPS = 1e-5
 _ACT_WIDTH = 256
 _ACT_FEATURES = 4
 
+_ROWS_PER_READ = 256
+
 Floats = NDArray[np.float32]
 _Config = TypeVar("_Config", bound=BaseModel)
 
@@ -68,7 +70,12 @@ class Checkpoint:
     def tensor(self, name: str) -> Floats:
         # Opened for each tensor, so that the pages already read don't stay mapped.
         with self._weights() as weights:
-            tensor: Floats = weights.get_tensor(name).astype(np.float32, copy=False)
+            stored = weights.get_slice(name)
+            tensor = np.empty(stored.get_shape(), np.float32)
+            # A read holds the interpreter's lock, so a large one would stall the server.
+            for start in range(0, len(tensor), _ROWS_PER_READ):
+                end = min(start + _ROWS_PER_READ, len(tensor))
+                tensor[start:end] = stored[start:end]
         if not np.isfinite(tensor).all():
             raise BadCheckpoint(self.folder / WEIGHTS, f"tensor {name} holds NaN or infinity")
         return tensor

@@ -5,7 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from huggingface_hub import hf_hub_download
+from huggingface_hub import (
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    try_to_load_from_cache,
+)
 
 from layaway.scorer.laya.checkpoint import FILES
 from layaway.shared.errors import FailedPrecondition
@@ -60,12 +65,20 @@ class Source:
         """The checkpoint's folder on this machine, after downloading what is not cached yet."""
         if self.repository is None:
             return self.folder
-        paths = [self._download(self.repository, (self.folder / name).as_posix()) for name in FILES]
-        return paths[0].parent
-
-    def _download(self, repository: str, file: str) -> Path:
+        files = [(self.folder / name).as_posix() for name in FILES]
         try:
-            return Path(hf_hub_download(repository, file, revision=self.revision))
+            return self._cached(self.repository, files) or self._download(self.repository, files)
         except Exception as error:  # The hub's client lets through those of its transports.
             reason = str(error).strip().partition("\n")[0] or type(error).__name__
-            raise DownloadFailed(f"can't download {file} from {repository}: {reason}") from error
+            raise DownloadFailed(f"can't download {self.repository}: {reason}") from error
+
+    def _cached(self, repository: str, files: list[str]) -> Path | None:
+        found = [try_to_load_from_cache(repository, file, revision=self.revision) for file in files]
+        paths = [Path(path) for path in found if isinstance(path, str)]
+        return paths[0].parent if len(paths) == len(files) else None
+
+    def _download(self, repository: str, files: list[str]) -> Path:
+        # With no network this fails at once, where a download would retry loudly for 25 seconds.
+        get_hf_file_metadata(hf_hub_url(repository, files[0], revision=self.revision))
+        paths = [Path(hf_hub_download(repository, file, revision=self.revision)) for file in files]
+        return paths[0].parent
