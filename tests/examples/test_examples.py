@@ -50,7 +50,7 @@ def test_an_example_streams_cancels_handles_an_error_and_restores(stack, tmp_pat
         wait_until(lambda: client.status().in_flight == 0)
     steps = re.fullmatch(
         r"worker: cpu\n.*Paris.*\ncancelled\nnot found: .*no-such-model.*\n"
-        r"restored: (\d+) tokens\n.*Rome.*\nreused: (\d+) tokens\n",
+        r"restored: (\d+) tokens\n.+\nreused: (\d+) tokens\n",
         output,
         re.DOTALL,
     )

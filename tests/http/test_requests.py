@@ -88,11 +88,13 @@ def test_ignore_eos_runs_past_the_end(http):
         ({"temperature": "warm"}, "temperature", '"warm"'),
         ({"temperature": float("nan")}, "temperature", "finite"),
         ({"max_tokens": 1 << 40}, "max_tokens", "2147483648"),
+        ({"messages": user([{}] * 20_000)}, "messages", "20000 parts"),
+        ({"messages": user("x" * 200_000), "n": 128}, None, "times its choices"),
         ({"n": 0}, "n", "1"),
         ({"typical_p": 0.5}, "typical_p", "isn't supported"),
         ({"modalities": ["audio"]}, "modalities", "isn't supported"),
         ({"best_of": 3}, "best_of", "isn't supported"),
-        ({"tools": [{"type": "web_search"}]}, "tools[0].function", "is required"),
+        ({"tools": [{"type": "web_search"}]}, "tools[0].type", "web_search"),
         ({"response_format": {"type": "xml"}}, "response_format.type", '"xml"'),
         ({"response_format": {"type": "json_schema"}}, "response_format", "schema is required"),
         ({"grammar": "g", "json_schema": {}}, "json_schema", "json_schema and grammar"),
@@ -117,6 +119,16 @@ def test_a_body_that_is_no_json_object_is_refused(http, body):
 def test_a_long_prompt_has_the_code_that_clients_look_for(http):
     response = http.post(CHAT, json=HI | {"model": "small", "messages": user("x" * 300)})
     assert response.json()["error"]["code"] == "context_length_exceeded"
+
+
+def test_too_many_inputs_are_refused_with_the_limit(http):
+    error = http.post("/v1/embeddings", json={"input": ["x"] * 3000}).json()["error"]
+    assert (error["param"], "2048" in error["message"]) == ("input", True)
+
+
+def test_a_text_completion_keeps_its_think_tags(http):
+    reply = http.post("/v1/completions", json={"prompt": "say(<think>a</think>b)"}).json()
+    assert reply["choices"][0]["text"] == "<think>a</think>b"
 
 
 def test_wrong_paths_and_methods_get_errors_in_the_same_shape(http):

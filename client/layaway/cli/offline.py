@@ -12,6 +12,7 @@ from layaway.cli.flags import LAYA, POLICY, SCORING, read_settings, with_setting
 from layaway.cli.terminal import complain, gibibytes, printable
 from layaway.shared.errors import InvalidArgument
 from layaway.shared.logs import configure_logs
+from layaway.shared.settings.server import ServerSettings
 
 
 def pull(
@@ -25,6 +26,7 @@ def pull(
     """Download and convert a model ahead of time, and print its GGUF's path."""
     with needs_extra("worker"):
         from layaway.worker.models import fetch
+    configure_logs("pull", ServerSettings())
     print(fetch(model, quant).path)
 
 

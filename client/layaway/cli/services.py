@@ -8,6 +8,7 @@ from typing import Any
 
 import typer
 
+from layaway.cli import prefetch
 from layaway.cli.extras import needs_extra
 from layaway.cli.flags import (
     LAYA,
@@ -23,7 +24,7 @@ from layaway.cli.flags import (
     read_settings,
     with_settings,
 )
-from layaway.cli.terminal import complain, note
+from layaway.cli.terminal import note
 from layaway.shared.errors import ConfigurationError
 from layaway.shared.logs import configure_logs
 from layaway.shared.settings import Settings
@@ -106,11 +107,9 @@ def find_devices(specs: list[str]) -> list[dict[str, Any]]:
 
 def _fetch_models(settings: Settings) -> None:
     """Downloads and converts here, where progress can be seen, and not in a first request."""
-    for name, model in settings.models.items():
-        if model.backend != "llama":
-            continue
-        for source in filter(None, (model.source, model.draft)):
-            if not os.path.isfile(os.path.expanduser(source)):  # noqa: PTH111, PTH113
-                command = [*_PYTHON, "layaway.cli", "pull", f"--quant={model.quant}", "--", source]
-                if subprocess.run(command, stdout=subprocess.DEVNULL).returncode:
-                    complain(f"starting anyway; a request for {name} tries it again", "warning")
+    if all(os.path.isfile(source) for _, source, _ in prefetch.sources(settings)):  # noqa: PTH113
+        return
+    command = [*_PYTHON, prefetch.__name__]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, text=True) as child:
+        print(settings.model_dump_json(), file=child.stdin, flush=True)
+        child.wait()

@@ -9,13 +9,18 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from pydantic_core import ErrorDetails, from_json
 
 from layaway.router.http.errors import BadRequest
+from layaway.shared import limits
 
 Int32 = Annotated[int, Field(ge=-(1 << 31), lt=1 << 31)]
 Count = Annotated[int, Field(ge=0, lt=1 << 31)]
 TokenId = Annotated[int, Field(ge=0, lt=1 << 31, strict=True)]
 TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
 Texts = Annotated[list[str], Field(fail_fast=True)]
-Inputs = str | TokenIds | Annotated[list[str | TokenIds], Field(fail_fast=True)]
+Inputs = (
+    str
+    | TokenIds
+    | Annotated[list[str | TokenIds], Field(max_length=limits.EMBED_INPUTS, fail_fast=True)]
+)
 """One text or list of tokens, or several."""
 
 
@@ -49,9 +54,9 @@ class Body(BaseModel):
         try:
             return cls.model_validate(data)
         except ValidationError as error:
-            faults = [_explain(fault, data) for fault in error.errors()]
             # Of a union's alternatives, the one that got furthest is the one that was meant.
-            raise max(faults, key=lambda fault: len(fault.param or "")) from None
+            fault = max(error.errors(), key=lambda e: (e["type"] == "too_long", len(e["loc"])))
+            raise _explain(fault, data) from None
 
 
 def split_inputs(inputs: Inputs) -> list[str | list[int]]:

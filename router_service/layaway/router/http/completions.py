@@ -9,7 +9,7 @@ from layaway.router.http.bodies import Count, Inputs, split_inputs
 from layaway.router.http.endpoint import Call
 from layaway.router.http.errors import BadRequest
 from layaway.router.http.logprobs import characters, for_text
-from layaway.router.http.options import Options
+from layaway.router.http.options import Options, check_copies
 from layaway.router.http.replies import Json, Reply
 from layaway.shared import limits
 from layaway.v1 import generation_pb2 as pb
@@ -34,6 +34,8 @@ async def create(call: Call) -> ASGIApp:
         raise BadRequest(
             "echo with logprobs isn't supported; gRPC's EvaluateLogprobs scores a prompt", "echo"
         )
+    check_copies(body.to_request(top_logprobs).ByteSize() * len(prompts) * body.n)
+    check_copies(sum(map(len, prompts)) * body.n)
     requests, echoes = [], []
     for prompt in prompts:
         request = body.to_request(top_logprobs)

@@ -9,6 +9,7 @@ from layaway.router.http.errors import BadRequest
 from layaway.shared import limits
 from layaway.v1 import generation_pb2 as pb
 
+_MOST_PARTS = 4 * limits.MESSAGES
 _MODES = {
     "auto": pb.TOOL_MODE_AUTO,
     "none": pb.TOOL_MODE_NONE,
@@ -63,9 +64,9 @@ class Message(Body):
     unsupported = {"audio": (), "function_call": (), "images": ([],)}
 
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | Annotated[list[Part], Field(max_length=limits.MESSAGES, fail_fast=True)] = ""
+    content: str | Annotated[list[Part], Field(fail_fast=True)] = ""
     name: str = ""
-    tool_calls: Annotated[list[Tool], Field(max_length=limits.MESSAGES, fail_fast=True)] = []
+    tool_calls: Annotated[list[Tool], Field(fail_fast=True)] = []
     tool_call_id: str = ""
     reasoning: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))
 
@@ -95,6 +96,17 @@ class Conversation(Body):
     messages: list[Message] = Field(min_length=1, max_length=limits.MESSAGES, fail_fast=True)
     tools: Tools = []
     tool_choice: Literal["auto", "none", "required"] | ToolChoice = "auto"
+
+    @field_validator("messages", mode="before")
+    @classmethod
+    def _count_parts(cls, messages: Any) -> Any:
+        """A body can hold millions, and reading them would hold up every other request."""
+        turns = messages[: limits.MESSAGES + 1] if isinstance(messages, list) else []
+        values = (value for turn in turns if isinstance(turn, dict) for value in turn.values())
+        parts = sum(len(value) for value in values if isinstance(value, list))
+        if parts > _MOST_PARTS:
+            raise ValueError(f"they have {parts} parts and tool calls; the limit is {_MOST_PARTS}")
+        return messages
 
     def to_messages(self) -> list[pb.Message]:
         return [message.to_message() for message in self.messages]

@@ -18,10 +18,16 @@ _SAME_IN_PARAMS = (
     *("entropy_control", "speculation"),
 )
 _RANDOM_SEED = -1
+_MOST_BIASES = Field(max_length=1 << 18, fail_fast=True)
 
 Schema = dict[str, Any]
 Bias = Annotated[Literal[False] | float, Field(union_mode="smart")]
 """False bans the token."""
+
+
+def check_copies(size: int) -> None:
+    """Each choice is a request of its own, and together they are held to a batch's size."""
+    limits.check_size("the request, times its choices,", size, limits.MESSAGE_BYTES, "bytes")
 
 
 class NamedSchema(Body):
@@ -107,8 +113,8 @@ class Options(Body):
     mirostat_tau: float | None = None
     mirostat_eta: float | None = None
     logit_bias: (
-        Annotated[dict[Count, Bias], Field(fail_fast=True)]
-        | Annotated[list[tuple[Count, Bias]], Field(fail_fast=True)]
+        Annotated[dict[Count, Bias], _MOST_BIASES]
+        | Annotated[list[tuple[Count, Bias]], _MOST_BIASES]
     ) = {}
     allowed_token_ids: TokenIds | None = None
     entropy_control: bool | None = None
@@ -132,7 +138,9 @@ class Options(Body):
         if self.best_of not in (None, 1, self.n):
             raise BadRequest("best_of isn't supported here; leave it out", "best_of")
         params = pb.Params(**{name: getattr(self, name) for name in _SAME_IN_PARAMS})
-        params.stop.extend(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop))
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop
+        limits.check_size("stop", len(stops), limits.STOPS, "entries")
+        params.stop.extend(filter(None, stops))
         for token, bias in dict(self.logit_bias).items():
             params.logit_bias[token] = -math.inf if bias is False else bias
         if top_logprobs is not None:
@@ -149,6 +157,7 @@ class Options(Body):
 
     def choices(self, request: pb.GenerateRequest) -> list[pb.GenerateRequest]:
         """`n` requests. With one seed they would all be the same, so each takes the next."""
+        check_copies(request.ByteSize() * self.n)
         copies = [request]
         for _ in range(self.n - 1):
             copies.append(pb.GenerateRequest())

@@ -1,0 +1,33 @@
+"""The child of `layaway serve` that downloads and converts its models, and ends when it does."""
+
+import contextlib
+from collections.abc import Iterator
+
+from layaway.cli.terminal import complain
+from layaway.shared.child import run_child
+from layaway.shared.errors import LayawayError
+from layaway.shared.logs import configure_logs
+from layaway.shared.settings import Settings
+
+
+def sources(settings: Settings) -> Iterator[tuple[str, str, str]]:
+    """The model's name, a source that llama.cpp will need for it, and its quantization."""
+    for name, model in settings.models.items():
+        if model.backend == "llama":
+            yield from ((name, each, model.quant) for each in (model.source, model.draft) if each)
+
+
+def _fetch_all(settings: Settings, _announce: object) -> None:
+    from layaway.worker.models import fetch
+
+    configure_logs("pull", settings)
+    for name, source, quant in sources(settings):
+        try:
+            fetch(source, quant)
+        except LayawayError as error:
+            complain(f"starting without the model {name} for now: {error}", "warning")
+
+
+if __name__ == "__main__":
+    with contextlib.suppress(KeyboardInterrupt):
+        run_child(_fetch_all)
