@@ -20,7 +20,8 @@ _NOT_TEXT = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"PAR1")
 
 # What spreadsheets write. Western text fits other code pages as well, so its own comes first.
 _CODE_PAGES = ["cp1252", "cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "mac_roman"]
-_CODE_PAGES += ["cp932", "gb18030", "cp949", "cp950"]
+# Not cp949, in which almost any Japanese or Chinese text decodes as rare Korean syllables.
+_CODE_PAGES += ["cp932", "gb18030", "euc_kr", "cp950"]
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
