@@ -43,7 +43,7 @@ MIGRATIONS = _counter("migrations", "Conversations moved between workers.", "cau
 RESTARTS = _counter("worker_restarts", "Workers that came back after going down.", "device")
 
 IN_FLIGHT = Gauge("layaway_router_in_flight_requests", "Calls open on workers.")
-WAITING = Gauge("layaway_router_waiting_requests", "Requests in the router's queue.")
+WAITING = Gauge("layaway_router_waiting_requests", "Requests in the router's queue.", ["model"])
 WORKERS = Gauge("layaway_router_workers", "Workers, by health.", ["health"])
 
 # A series that first appears at 1 has no rate, and an alert on it would miss that event.

@@ -84,7 +84,7 @@ class Replies:
                 plan, reply.attempt, lambda: self.planner.refine(plan, request, caller)
             )
         except BaseException as error:
-            metrics.REQUESTS.labels(_outcome(error)).inc()
+            _record(_outcome(error), monotonic() - began)
             raise
         self.planner.learn(plan, request, result)
         _count(plan.job.model, result, monotonic() - began)
@@ -180,8 +180,13 @@ def _outcome(error: BaseException) -> str:
     return (error.code if isinstance(error, LayawayError) else Code.INTERNAL).name.lower()
 
 
+def _record(outcome: str, seconds: float, **fields: str) -> None:
+    metrics.REQUESTS.labels(outcome).inc()
+    log.info("reply ended", extra={"outcome": outcome, "seconds": round(seconds, 3), **fields})
+
+
 def _count(model: str, result: pb.Result, seconds: float) -> None:
-    metrics.REQUESTS.labels("ok").inc()
+    _record("ok", seconds, model=model, worker=result.worker)
     metrics.REQUEST.labels(model).observe(seconds)
     metrics.TOKENS.labels(model, "prompt").inc(result.usage.prompt_tokens)
     metrics.TOKENS.labels(model, "reused").inc(result.usage.reused_tokens)

@@ -27,6 +27,7 @@ from layaway.router.placement.scheduler import Scheduler
 from layaway.router.servicer import Servicer
 from layaway.shared import server
 from layaway.shared.callers import PublicGate
+from layaway.shared.errors import LayawayError
 from layaway.shared.logs import configure_logs
 from layaway.shared.service import Service
 from layaway.shared.settings import Settings
@@ -112,7 +113,9 @@ class Router(Service):
 
     async def metrics(self) -> bytes:
         metrics.IN_FLIGHT.set(self._scheduler.in_flight)
-        metrics.WAITING.set(self._scheduler.waiting)
+        metrics.WAITING.clear()
+        for model in {model for view in self._scheduler.workers for model in view.offers}:
+            metrics.WAITING.labels(model).set(self._scheduler.waiting_for(model))
         counts = Counter(worker.health for worker in self._fleet.workers)
         for health in Health:
             metrics.WORKERS.labels(health.value).set(counts[health])
@@ -127,7 +130,10 @@ class Router(Service):
     async def _preload(self, worker: LocalWorker) -> None:
         for model in list(worker.view.offers):
             request = router_pb2.WorkerModelRequest(worker=worker.name, model=model)
-            await self.gateway.activate(request, ROUTER)
+            try:
+                await self.gateway.activate(request, ROUTER)
+            except LayawayError as error:
+                log.error("can't preload %s on %s: %s", model, worker.name, error)
 
     def _make_room_for_laya(self) -> None:
         """Until Laya has loaded nothing competes with the workers, so they keep their speed."""

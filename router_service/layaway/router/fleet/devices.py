@@ -25,15 +25,18 @@ class CoreShare:
 
 
 def share_cores(
-    devices: Sequence[LocalDevice], budget: int, threads: int | None
+    devices: Sequence[LocalDevice], budget: int, physical: int, threads: int | None
 ) -> dict[str, CoreShare]:
-    """Each GPU takes one core, a pinned CPU worker its own, and an unpinned one the rest."""
+    """Each GPU takes one core, a pinned CPU worker its own, and an unpinned one the rest.
+
+    The rest is of the `physical` cores: a second thread on a core only slows decoding.
+    """
     pins = {device.name: pinned_cores(device.name) or [] for device in devices}
     counts = {
         device.name: len(pins[device.name]) if device.kind == "cpu" else 1 for device in devices
     }
     unpinned = [name for name, count in counts.items() if not count]
-    rest = budget - sum(counts.values())
+    rest = min(budget, physical) - sum(counts.values())
     counts.update({name: max(1, rest // len(unpinned)) for name in unpinned})
     for name, count in counts.items():
         counts[name] = min(threads or count, len(pins[name]) or budget, budget)

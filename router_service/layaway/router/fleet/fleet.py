@@ -7,6 +7,8 @@ from contextlib import suppress
 from contextvars import Context
 from typing import Any
 
+import psutil
+
 from layaway.router.fleet.devices import LocalDevice, share_cores
 from layaway.router.fleet.discovery import Discovery, Resolver
 from layaway.router.fleet.local import LocalWorker
@@ -44,7 +46,9 @@ class Fleet:
 
         # Until speeds are measured the first is tried first, and a card is the best bet.
         devices = sorted(devices, key=lambda device: device.kind != "gpu")
-        cores = share_cores(devices, core_budget(), settings.threads)
+        budget = core_budget()
+        physical = psutil.cpu_count(logical=False) or budget
+        cores = share_cores(devices, budget, physical, settings.threads)
         self.local = [LocalWorker(device, cores[device.name], self, settings) for device in devices]
 
     @property
@@ -128,6 +132,9 @@ class Fleet:
             renamed = other if gone and isinstance(other, RemoteWorker) else worker
             renamed.view.name = f"{status.name}#{renamed.address}"
         return True
+
+    def is_last(self, worker: Worker) -> bool:
+        return any(self.offering(model) == [worker] for model in worker.view.offers)
 
     async def hand_over(self, worker: Worker) -> int:
         moved = await Handover(worker, lambda: self.workers, self._scheduler).run()

@@ -20,6 +20,8 @@ _START_TRIES = 3
 # An empty worker exits after the first of these, or the second if it has yet to load anything.
 _EMPTIED_SECONDS = 1.0
 _UNUSED_SECONDS = 60.0
+# A restart that can wait does so this long for an idle moment. After that, replies are resumed.
+_IDLE_WAIT_SECONDS = 30.0
 _FAULTS_BEFORE_RESTART = 2
 
 
@@ -31,8 +33,10 @@ class LocalWorker(Worker):
         self.child: Child | None = None
         self._settings = settings
         self._threads = cores.threads
-        self._may_spin = cores.exclusive and not settings.share_cores
+        # A lone thread has no others to wait for, so it loses nothing by sharing.
+        self._may_spin = cores.exclusive and cores.threads > 1 and not settings.share_cores
         self._spinning = False
+        self._share_by = 0.0
         self._wanted = asyncio.Event()
         self._start: asyncio.Future[Link | LayawayError] | None = None
         self._start_seconds = _FIRST_START_SECONDS
@@ -44,7 +48,8 @@ class LocalWorker(Worker):
 
     def share_cores(self) -> None:
         """Laya computes here from now on. Spinning is fixed at start, so this takes a restart."""
-        self._may_spin = False
+        if self._may_spin:
+            self._may_spin, self._share_by = False, monotonic() + _IDLE_WAIT_SECONDS
 
     async def connect(self) -> Link:
         """Starts the process if need be, once however many callers race."""
@@ -128,16 +133,19 @@ class LocalWorker(Worker):
 
     def _tick(self, link: Link) -> None:
         models = self.status.models
-        if self.view.leases or any(model.loading or model.work for model in models):
-            self._empty_seconds = 0
-            return
-        empty = all(model.state == worker_pb2.MODEL_STATE_COLD for model in models)
+        idle = not (self.view.leases or any(model.loading or model.work for model in models))
+        empty = idle and all(model.state == worker_pb2.MODEL_STATE_COLD for model in models)
         self._empty_seconds = self._empty_seconds + TICK if empty else 0
         if self._empty_seconds >= (_EMPTIED_SECONDS if self._has_loaded else _UNUSED_SECONDS):
             self._retire(link, "it holds no model")
-        elif self._spinning and not self._may_spin and self._threads > 1:
+        elif self._spinning and not self._may_spin and (idle or monotonic() > self._share_by):
             self._retire(link, "it must share its cores with Laya from now on")
             self._wanted.set()
+
+    def _stalled(self, link: Link, problem: str) -> None:
+        # One that stalls while draining won't finish that either.
+        link.draining = False
+        super()._stalled(link, problem)
 
     def _retire(self, link: Link, reason: str) -> None:
         log.info("stopping worker %s: %s", self.name, reason)

@@ -12,6 +12,8 @@ from layaway.v1 import worker_pb2
 
 log = logging.getLogger(__name__)
 
+# In seconds.
+_REMEMBER_MODELS = 600
 _REDIAL = 0.25
 _REDIAL_DUPLICATE = 2.0
 
@@ -40,16 +42,21 @@ class RemoteWorker(Worker):
             self._publish()
 
     async def run(self) -> None:
-        while self._unlisted_at is None:
-            self.duplicate = False
-            await self._follow(Link(self.address, self._settings.credential, self._settings))
-            self.tried.set()
+        while self._unlisted_at is None or self._keeps_a_model_known(self._unlisted_at):
+            if self._unlisted_at is None:
+                self.duplicate = False
+                await self._follow(Link(self.address, self._settings.credential, self._settings))
+                self.tried.set()
             await asyncio.sleep(_REDIAL_DUPLICATE if self.duplicate else _REDIAL)
 
     async def connect(self) -> Link:
         if self.link is None:
             raise Unavailable(f"worker {self.name} is down: {self.last_error or 'it has left'}")
         return self.link
+
+    def _keeps_a_model_known(self, unlisted_at: float) -> bool:
+        """While a model's last worker is being replaced, requests should wait and not fail."""
+        return monotonic() - unlisted_at < _REMEMBER_MODELS and self._host.is_last(self)
 
     def _health_without_link(self) -> Health:
         return Health.DOWN

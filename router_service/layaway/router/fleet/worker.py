@@ -46,6 +46,9 @@ class Host(Protocol):
     def introduce(self, worker: "Worker", status: worker_pb2.WorkerStatus) -> bool:
         """Names a remote worker. False if it is one that is known already at another address."""
 
+    def is_last(self, worker: "Worker") -> bool:
+        """Whether it has a model that no other worker offers."""
+
     async def hand_over(self, worker: "Worker") -> int: ...
 
 

@@ -26,10 +26,11 @@ class Screening:
 
 def screen(job: Job, workers: Sequence[WorkerView], now: float) -> Screening:
     screening = Screening()
+    pinned = _meant_by(job.device, job, workers) if job.device else None
     for worker in workers:
         if job.model not in worker.offers:
             continue
-        if job.device and not worker.answers_to(job.device):
+        if pinned is not None and worker not in pinned:
             screening.excluded[worker] = "the request names another device"
         elif reason := _obstacle(job, worker) or worker.unavailable:
             screening.excluded[worker] = str(reason)
@@ -50,9 +51,8 @@ def screen(job: Job, workers: Sequence[WorkerView], now: float) -> Screening:
         "its context is likely too small",
     )
     if job.preferred:
-        screening.prefer(
-            lambda worker: worker.answers_to(job.preferred), f"{job.preferred} is preferred"
-        )
+        preferred = _meant_by(job.preferred, job, workers)
+        screening.prefer(lambda worker: worker in preferred, f"{job.preferred} is preferred")
     return screening
 
 
@@ -64,7 +64,7 @@ def check_possible(job: Job, workers: Sequence[WorkerView]) -> None:
     if job.model not in models:
         raise NotFound(f"there is no model {job.model!r}; the models are {listed(models)}")
     offering = [worker for worker in workers if job.model in worker.offers]
-    pinned = [worker for worker in offering if not job.device or worker.answers_to(job.device)]
+    pinned = _meant_by(job.device, job, offering) if job.device else offering
     if not pinned:
         raise NotFound(
             f"no device {job.device!r} offers {job.model}; "
@@ -81,6 +81,12 @@ def listed(names: Iterable[str]) -> str:
     every = list(names)
     more = f" and {len(every) - _MOST_NAMES} more" if len(every) > _MOST_NAMES else ""
     return ", ".join(every[:_MOST_NAMES]) + more
+
+
+def _meant_by(name: str, job: Job, workers: Sequence[WorkerView]) -> list[WorkerView]:
+    """A worker's own name means it alone, though `cpu` would otherwise cover `cpu@0` too."""
+    answering = [each for each in workers if job.model in each.offers and each.answers_to(name)]
+    return [each for each in answering if each.name == name] or answering
 
 
 def _obstacle(job: Job, worker: WorkerView) -> LayawayError | None:

@@ -65,6 +65,9 @@ class Scheduler:
     def waiting(self) -> int:
         return len(self._queue)
 
+    def waiting_for(self, model: str) -> int:
+        return sum(ticket.job.model == model for ticket in self._queue)
+
     @property
     def in_flight(self) -> int:
         return self._leased

@@ -1,0 +1,130 @@
+"""Workers join and leave a running router."""
+
+import asyncio
+import signal
+import socket
+from contextlib import asynccontextmanager
+
+from layaway.router.fleet.discovery import system_resolver
+from layaway.router.server import Router
+from layaway.shared.callers import Caller
+from layaway.shared.settings import Settings
+from layaway.v1 import router_pb2
+from tests.support.calls import greedy
+from tests.support.routing import Streamed, fleet, health, until_token, worker
+from tests.support.scripted import scripted
+from tests.support.stack import wait_until
+
+MODELS = {"m": scripted(step_seconds=0.005)}
+CALLER = Caller(request_id="test")
+
+
+@asynccontextmanager
+async def router_behind(answers):
+    """A router in this process, for which a name resolves to whatever is in `answers`."""
+
+    async def resolver(name, port):
+        if not answers:
+            raise socket.gaierror("no such name")
+        return list(answers)
+
+    settings = Settings(worker=["dns:workers.test:1"], dns_interval=0.05, policy="round-robin")
+    router = Router(settings, resolver=resolver)
+    await router.start()
+    try:
+        yield router.gateway
+    finally:
+        await router.close()
+
+
+async def until_workers(gateway, **expected):
+    async with asyncio.timeout(60):
+        while True:
+            status = await gateway.status(router_pb2.GetStatusRequest(), CALLER)
+            names = {w.name: router_pb2.WorkerHealth.Name(w.health)[14:] for w in status.workers}
+            if names == expected:
+                return status
+            await asyncio.sleep(0.02)
+
+
+async def served_by(gateway):
+    replies = [await gateway.generate_once(greedy(max_tokens=1), CALLER) for _ in range(4)]
+    return {reply.result.worker for reply in replies}
+
+
+async def test_workers_behind_a_name_join_and_leave_with_calls_open(tmp_path):
+    with worker(tmp_path, "a", MODELS) as a, worker(tmp_path, "b", MODELS) as b:
+        answers = []
+        async with router_behind(answers) as gateway:
+            answers.append(a.address)
+            assert await served_by(gateway) == {"a"}
+
+            # One worker on two addresses is one worker.
+            answers += [b.address, f"localhost:{b.grpc_port}"]
+            await until_workers(gateway, a="READY", b="READY")
+            assert await served_by(gateway) == {"a", "b"}
+
+            stream = gateway.generate(greedy(device="a", max_tokens=200), CALLER)
+            events = [await anext(stream), await anext(stream)]
+            answers.remove(a.address)
+            await until_workers(gateway, a="DRAINING", b="READY")
+            assert await served_by(gateway) == {"b"}
+            answers.append(a.address)
+            await until_workers(gateway, a="READY", b="READY")
+            answers.remove(a.address)
+            a.popen.send_signal(signal.SIGTERM)
+            done = Streamed(events + [event async for event in stream])
+            assert (len(done.ids), done.result.worker) == (200, "a")
+            assert (await until_workers(gateway, b="READY")).in_flight == 0
+            assert await asyncio.to_thread(a.popen.wait, 60) == 0
+
+            answers.clear()
+            assert await served_by(gateway) == {"b"}
+
+
+async def test_the_system_resolver_gives_addresses_with_the_port():
+    assert await system_resolver("127.0.0.1", 7) == {"127.0.0.1:7"}
+
+
+def test_a_terminated_worker_hands_over_its_conversations_and_its_long_reply(tmp_path):
+    a, b = worker(tmp_path, "a", MODELS, drain_timeout=4), worker(tmp_path, "b", MODELS)
+    with fleet(tmp_path, [a, b]) as router:
+        requests = [greedy(f"Story {n}. " * 40, device="a", session=f"s{n}" * n) for n in range(3)]
+        results = [router.stub.GenerateOnce(request).result for request in requests]
+        endless = greedy(max_tokens=600)
+        router.stub.Drain(router_pb2.DrainRequest(worker="b"))
+        stream = router.stub.Generate(endless)
+        begun = until_token(stream)
+        router.stub.Drain(router_pb2.DrainRequest(worker="b", undo=True))
+
+        a.popen.send_signal(signal.SIGTERM)
+        wait_until(lambda: health(router, "a") == "draining")
+        done = Streamed([*begun, *stream])
+        assert ([route.worker for route in done.routes], len(done.ids)) == (["a", "b"], 600)
+        assert a.popen.wait(60) == 0
+        assert router.metric("layaway_router_failovers_total", cause="drained") == 1
+
+        for request, result in zip(requests, results, strict=True):
+            request.device = ""
+            request.messages.add(role="assistant", content=result.text)
+            request.messages.add(role="user", content="Go on.")
+            following = router.stub.GenerateOnce(request).result
+            assert following.worker == "b"
+            assert following.usage.reused_tokens >= result.usage.prompt_tokens
+
+
+async def test_a_reply_waits_while_its_models_only_worker_is_replaced(tmp_path):
+    old, new = worker(tmp_path / "old", "a", MODELS), worker(tmp_path / "new", "a", MODELS)
+    with old, new, worker(tmp_path, "other", {"other": scripted()}) as other:
+        answers = [other.address, old.address]
+        async with router_behind(answers) as gateway:
+            stream = gateway.generate(greedy(model="m", max_tokens=100), CALLER)
+            events = [await anext(stream), await anext(stream)]
+            answers.remove(old.address)
+            await until_workers(gateway, a="DRAINING", other="READY")
+            old.popen.kill()
+            await until_workers(gateway, a="DOWN", other="READY")
+            answers.append(new.address)
+            done = Streamed(events + [event async for event in stream])
+            assert ([route.worker for route in done.routes], len(done.ids)) == (["a", "a"], 100)
+            await until_workers(gateway, a="READY", other="READY")

@@ -1,0 +1,132 @@
+"""`layaway serve` and its children."""
+
+import signal
+from contextlib import suppress
+
+import httpx
+import psutil
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from layaway.v1 import generation_pb2 as pb
+from layaway.v1 import router_pb2
+from tests.support.calls import greedy, refused, reply, save, together
+from tests.support.routing import PINNED, Streamed, child, health, status, summary, until_token
+from tests.support.scripted import scripted
+from tests.support.stack import Process, wait_until
+
+MODELS = {"m": scripted(step_seconds=0.005)}
+
+
+def children(server):
+    return psutil.Process(server.pid).children(recursive=True)
+
+
+def gone(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def test_a_worker_starts_once_when_first_picked_and_blocks_no_other(tmp_path):
+    models = MODELS | {"heavy": scripted("heavy", load_seconds=600, settings={"devices": [PINNED]})}
+    with Process(tmp_path, "serve", models=models, device=[PINNED, "cpu"]) as server:
+        assert not children(server)
+        assert not any(each.HasField("pid") for each in status(server).workers)
+
+        results = together(server.stub, [greedy(device=PINNED) for _ in range(8)])
+        assert {result.worker for result in results} == {PINNED}
+        assert [each.pid for each in children(server)] == [summary(server, PINNED).pid]
+
+        loading = server.stub.GenerateOnce.future(greedy(model="heavy"))
+        wait_until(lambda: summary(server, PINNED).models[1].loading)
+        assert reply(server.stub, device="cpu").worker == "cpu"
+        assert not loading.done()
+
+        text = httpx.get(f"{server.url}/metrics").text
+        names = [family.name for family in text_string_to_metric_families(text)]
+        assert len(names) == len(set(names))
+        assert server.metric("layaway_worker_model_state", child="cpu", state="active") == 1
+        assert server.metric("layaway_router_time_to_first_token_seconds_count", model="m") == 9
+
+        family = children(server)
+        family[0].suspend()
+        server.stop(signal.SIGKILL)
+        wait_until(lambda: all(map(gone, family)), what="the children to end")
+
+
+def test_an_empty_worker_exits_and_its_state_is_still_there(tmp_path):
+    def wait_for_exit():
+        wait_until(lambda: not children(server) and health(server, "cpu") == "stopped")
+
+    with Process(tmp_path, "serve", models=MODELS, idle_unload=0.2) as server:
+        first = reply(server.stub, "A long opening. " * 20, session="s")
+        wait_for_exit()
+        stopped = summary(server, "cpu")
+        assert (stopped.restarts, stopped.last_error) == (0, "")
+        assert stopped.models[0].speed.step_seconds > 0
+        request = greedy("A long opening. " * 20, session="s")
+        assert server.stub.Route(request).route.candidates[0].cached_tokens > 50
+        server.stub.Unload(router_pb2.WorkerModelRequest())
+        assert not children(server)
+
+        assert save(server.stub, "m", "s")
+        again = server.stub.GenerateOnce(request).result
+        assert again.usage.reused_tokens >= first.usage.prompt_tokens - 1
+        wait_for_exit()
+        assert server.stub.ClearState(pb.ClearStateRequest(all=True)).cleared == 1
+        assert not list(tmp_path.rglob("*.state"))
+
+
+@pytest.mark.parametrize("blow", [signal.SIGTERM, signal.SIGINT])
+def test_on_a_signal_it_turns_unready_finishes_its_stream_and_leaves_no_child(tmp_path, blow):
+    server = Process(tmp_path, "serve", models=MODELS, preload=True, drain_delay=0.3).start()
+    try:
+        family = children(server)
+        stream = server.stub.Generate(greedy(max_tokens=150))
+        begun = until_token(stream)
+        server.popen.send_signal(blow)
+        wait_until(lambda: httpx.get(f"{server.url}/health").status_code == 503)
+        done = Streamed([*begun, *stream])
+        assert (len(done.ids), len(done.routes)) == (150, 1)
+        assert server.popen.wait(60) == 0
+        assert family and all(map(gone, family))
+        assert "Traceback" not in server.log
+    finally:
+        server.stop(signal.SIGKILL)
+
+
+def test_workers_come_and_go_beside_an_open_stream_with_no_hang_or_leak(tmp_path):
+    """The rounds are few to keep the suite short; `benchmarks/faults.py` restarts 110 times."""
+    with Process(
+        tmp_path,
+        "serve",
+        models={"m": scripted(ctx=100_000, step_seconds=0.02)},
+        device=[PINNED, "cpu"],
+    ) as server:
+        stream = server.stub.Generate(greedy(device=PINNED, max_tokens=-1))
+        until_token(stream)
+        descriptors = []
+        for _ in range(4):
+            reply(server.stub, device="cpu", max_tokens=1)
+            descriptors.append(psutil.Process(server.pid).num_fds())
+            child(server, "cpu").terminate()
+            wait_until(lambda: len(children(server)) == 1)
+        assert descriptors[-1] <= descriptors[0] + 1
+        assert summary(server, "cpu").restarts == 0
+        assert next(stream).HasField("token")
+        stream.cancel()
+
+
+def test_a_broken_model_or_worker_gets_a_clear_error_and_the_rest_serve_on(tmp_path):
+    (tmp_path / "junk.gguf").write_bytes(b"not a model")
+    models = MODELS | {"junk": {"source": str(tmp_path / "junk.gguf")}}
+    with Process(tmp_path, "serve", models=models) as server:
+        with refused("FAILED_PRECONDITION", "junk.gguf"):
+            reply(server.stub, model="junk")
+        assert reply(server.stub, model="m").usage.completion_tokens == 12
+        assert summary(server, "cpu").restarts == 0
+    with Process(tmp_path, "serve", models=MODELS, before_load=["nowhere:hook"]) as server:
+        with refused("FAILED_PRECONDITION", "worker cpu can't start", "nowhere"):
+            reply(server.stub)
+        assert not children(server)

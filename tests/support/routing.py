@@ -1,0 +1,135 @@
+"""Routers for tests: whole stacks of processes, and the scheduler alone on a fake clock."""
+
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from random import Random
+
+import psutil
+
+from layaway.router.placement.facts import Job, Offer, Speed
+from layaway.router.placement.policies import policy_named
+from layaway.router.placement.scheduler import Scheduler
+from layaway.router.placement.view import WorkerView
+from layaway.shared.cores import allowed_cores
+from layaway.v1 import router_pb2
+from tests.support.stack import Process, wait_until
+
+PINNED = f"cpu@{allowed_cores()[0]}"
+"""A second device that every machine has."""
+
+
+def worker(folder, name, models, **settings):
+    settings = {"stream_interval": 0} | settings
+    return Process(Path(folder, name), "worker", name=name, models=models, **settings)
+
+
+@contextmanager
+def fleet(folder, workers, **settings):
+    """A router, and these workers by name. They start side by side."""
+    with ExitStack() as stack:
+        for each in workers:
+            stack.callback(each.start(wait=False).stop, 9)
+        for each in workers:
+            wait_until(each._ready)
+        addresses = [each.address for each in workers]
+        router = stack.enter_context(Process(folder, "router", worker=addresses, **settings))
+        yield router
+
+
+def status(router, **options):
+    return router.stub.GetStatus(router_pb2.GetStatusRequest(), **options)
+
+
+def summary(router, name):
+    return next(each for each in status(router).workers if each.name == name)
+
+
+def child(server, name):
+    """The process of a local worker. An unset pid is 0, which os.kill takes for our own group."""
+    pid = summary(server, name).pid
+    assert pid, f"{name} isn't running:\n{server.log}"
+    return psutil.Process(pid)
+
+
+def health(router, name):
+    number = summary(router, name).health
+    return router_pb2.WorkerHealth.Name(number).removeprefix("WORKER_HEALTH_").lower()
+
+
+def wait_idle(router):
+    def idle():
+        now = status(router)
+        busy = any(model.work for each in now.workers for model in each.models)
+        return not (busy or now.in_flight or now.waiting or any(w.in_flight for w in now.workers))
+
+    wait_until(idle, what="nothing to be in flight")
+
+
+@dataclass
+class Streamed:
+    events: list
+
+    @property
+    def text(self):
+        return "".join(event.token.text for event in self.events)
+
+    @property
+    def ids(self):
+        return [each for event in self.events for each in event.token.ids]
+
+    @property
+    def routes(self):
+        return [event.route for event in self.events if event.HasField("route")]
+
+    @property
+    def result(self):
+        return self.events[-1].result
+
+
+def streamed(router, request, **options):
+    return Streamed(list(router.stub.Generate(request, timeout=120, **options)))
+
+
+def until_token(stream):
+    """The events up to and including the first token."""
+    events = [next(stream)]
+    while not events[-1].HasField("token"):
+        events.append(next(stream))
+    return events
+
+
+def speed(slowness=1.0, load=1.0):
+    return Speed(0.008 * slowness, 0.002 * slowness, 0.002 * slowness, load, 1000)
+
+
+def view(name, slowness=1.0, **offer):
+    """A worker with the model `m`, active and measured unless told otherwise."""
+    offer = {"slots": 2, "active": True, "speed": speed(slowness), "fingerprint": "f"} | offer
+    return WorkerView(name, name, offers={"m": Offer(**offer)})
+
+
+def job(tokens=100, **fields):
+    return Job(**{"model": "m", "prompt_tokens": 10, "expected_tokens": tokens} | fields)
+
+
+class Desk:
+    """A scheduler whose clock is `now`, and which lists the tickets that it has woken."""
+
+    def __init__(self, *workers, policy="fastest", max_queue=100):
+        self.now = 0.0
+        random = Random(0)
+        self.scheduler = Scheduler(
+            policy_named(policy, random), max_queue, lambda: self.now, random
+        )
+        self.scheduler.workers.extend(workers)
+
+    def submit(self, job):
+        return self.scheduler.submit(job, lambda: None)
+
+    def serve(self, job):
+        """Places a job and finishes it at once. Returns the worker's name."""
+        ticket = self.submit(job)
+        name = ticket.lease.worker.name
+        self.scheduler.finish(ticket)
+        return name
