@@ -7,6 +7,7 @@ from pathlib import Path
 from layaway.shared.errors import ConfigurationError
 
 _CGROUP = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
 _MOST_CORES = 4096
 
 
@@ -16,11 +17,20 @@ def allowed_cores() -> list[int]:
     return list(range(os.cpu_count() or 1))
 
 
-def core_budget(cgroup: Path = _CGROUP) -> int:
-    """The smaller of the affinity and the container's quota, and at least 1."""
-    cores = len(allowed_cores())
-    quota = _quota(cgroup)
-    return cores if quota is None else max(1, min(cores, int(quota)))
+def core_budget(cgroup: Path = _CGROUP, membership: Path = _MEMBERSHIP) -> int:
+    """The smaller of the affinity and the container's or service's quota, and at least 1."""
+    own = _own_group(membership)
+    quotas = filter(None, (_quota(cgroup / group) for group in (own, *own.parents)))
+    return max(1, int(min([len(allowed_cores()), *quotas])))
+
+
+def _own_group(membership: Path) -> Path:
+    """Under cgroup v2. In a container it is the root; under systemd, the unit's."""
+    try:
+        found = re.search(r"^0::/(.*)", membership.read_text(), re.MULTILINE)
+    except OSError:
+        found = None
+    return Path(found[1] if found else "")
 
 
 def _quota(cgroup: Path) -> float | None:

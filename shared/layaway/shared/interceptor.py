@@ -8,7 +8,7 @@ from typing import Any
 
 import grpc
 
-from layaway.shared.callers import Gate, current_caller
+from layaway.shared.callers import REQUEST_ID, Gate, current_caller
 from layaway.shared.errors import LayawayError, Overloaded
 
 log = logging.getLogger(__name__)
@@ -44,38 +44,51 @@ class Interceptor(grpc.aio.ServerInterceptor):
             for streams in (handler.request_streaming, handler.response_streaming)
         )
         method = getattr(handler, kind)
+        rpc = handler_call_details.method.rpartition("/")[2]
 
         async def unary(request: Any, call: Any) -> Any:
-            async with self._admitted(call):
+            async with self._admitted(rpc, call):
                 return await method(request, call)
 
         async def stream(request: Any, call: Any) -> None:
             # Closing the generator here, and not at its collection, frees a slot at once.
-            async with self._admitted(call), aclosing(method(request, call)) as responses:
+            async with self._admitted(rpc, call), aclosing(method(request, call)) as responses:
                 async for response in responses:
                     await call.write(response)
 
         return handler._replace(**{kind: stream if handler.response_streaming else unary})
 
     @asynccontextmanager
-    async def _admitted(self, call: "grpc.aio.ServicerContext[Any, Any]") -> AsyncIterator[None]:
+    async def _admitted(
+        self, rpc: str, call: "grpc.aio.ServicerContext[Any, Any]"
+    ) -> AsyncIterator[None]:
         self._open += 1
         self.idle.clear()
+        outcome = "cancelled"
+        trailers: tuple[tuple[str, str], ...] = ()
         try:
             headers = {k: v for k, v in call.invocation_metadata() or () if isinstance(v, str)}
-            current_caller.set(self._gate.admit(headers))
+            caller = self._gate.admit(headers)
+            current_caller.set(caller)
+            trailers = ((REQUEST_ID, caller.request_id),)
+            call.set_trailing_metadata(trailers)
             if self._open > self._max_streams:
                 raise Overloaded(f"{self._max_streams} calls are open, the limit (max_streams)")
             yield
+            outcome = "ok"
         except LayawayError as error:
+            outcome = error.code.name.lower()
             message = str(error)[:_MOST_CHARACTERS]
-            await call.abort(_STATUS[error.code], message, tuple(error.details.items()))
+            await call.abort(_STATUS[error.code], message, (*trailers, *error.details.items()))
         except (grpc.aio.BaseError, asyncio.InvalidStateError):
             log.debug("the caller left during a write")
         except Exception as error:
+            outcome = "internal"
             log.exception("a call failed")
             await call.abort(grpc.StatusCode.INTERNAL, f"{type(error).__name__}; see the log")
         finally:
+            # An error's message may quote the request, so only its code is logged.
+            log.debug("call ended", extra={"rpc": rpc, "outcome": outcome})
             self._open -= 1
             if not self._open:
                 self.idle.set()

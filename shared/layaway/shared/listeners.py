@@ -64,6 +64,7 @@ class HttpServer(uvicorn.Server):
         self.port: int = self.socket.getsockname()[1]
         config = uvicorn.Config(
             app,
+            interface="asgi3",
             lifespan="off",
             log_config=None,
             access_log=False,

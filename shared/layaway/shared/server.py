@@ -15,6 +15,7 @@ from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
+from starlette.types import Message, Receive, Scope, Send
 
 from layaway.shared.interceptor import Interceptor
 from layaway.shared.listeners import HttpServer, bind_grpc, is_loopback, join_address
@@ -66,10 +67,9 @@ class Server:
             Route("/metrics", self._metrics),
             *service.routes(),
         ]
+        self._app = service.wrap(Starlette(routes=routes))
         # An internal service has only probes and metrics on HTTP, and they hold no secret.
-        self._http = HttpServer(
-            service.wrap(Starlette(routes=routes)), settings, tls=not service.internal
-        )
+        self._http = HttpServer(self._answer, settings, tls=not service.internal)
 
     def stop(self) -> None:
         if self._shutdown:
@@ -135,6 +135,17 @@ class Server:
         answer = health_pb2.HealthCheckResponse
         for name in ("", self._service.grpc_name):
             await self._health.set(name, answer.SERVING if status == "ok" else answer.NOT_SERVING)
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """While draining, each answer ends its connection. The client's next request then goes
+        through its load balancer, and doesn't race with the closing of idle connections."""
+
+        async def send_and_close(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message.get("headers", ()), (b"connection", b"close")]
+            await send(message)
+
+        await self._app(scope, receive, send_and_close if self._status == "draining" else send)
 
     async def _readiness(self, request: Request) -> Response:
         return JSONResponse({"status": self._status}, 200 if self._status == "ok" else 503)
