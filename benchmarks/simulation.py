@@ -143,7 +143,7 @@ class Outcome:
     mean: float
     p95: float
     most_at_once: int
-    """On any one worker. More than its slots, while others stand idle, is herding."""
+    """On any one worker."""
     decision_seconds: float
 
 
@@ -181,7 +181,7 @@ def simulate(policy, slowness, rate, requests, routers=1, knows_lengths=True, bu
         tokens = SHORT if random.random() < SHORT_SHARE else LONG
         expected = tokens if knows_lengths else round(MEAN_TOKENS)
         job = Job(_MODEL, str(number), _PROMPT, expected)
-        sent.append(Request(random.choice(schedulers), job, tokens, moment))
+        sent.append(Request(schedulers[int(random.random() * routers)], job, tokens, moment))
         clock.after(moment, partial(arrive, sent[-1]))
     clock.run()
 
@@ -216,6 +216,10 @@ def _compare(title, *arguments, **options):
     outcomes["fastest, with no classes"] = simulate(
         "fastest", *arguments, **options, knows_lengths=False
     )
+    if options.get("routers", 1) > 1:
+        # One router knows of all the work at once, so the difference is the cost of herding.
+        alone = options | {"routers": 1}
+        outcomes["fastest, with one router"] = simulate("fastest", *arguments, **alone)
     best = outcomes["fastest"].mean
     print_table(
         title,

@@ -46,7 +46,7 @@ def test_requests_reach_the_worker_that_laya_chose_and_no_other_is_started(tmp_p
         for model in ("m", "lone"):
             done = server.stub.GenerateOnce(greedy(by_choice[PINNED], model=model))
             assert (done.result.worker, done.route.reason) == (PINNED, "Laya chose it")
-        assert server.metric("layaway_scorer_requests_total", method="Score") == 3
+        assert server.metric("layaway_scorer_requests_total", method="score") == 3
 
 
 def test_without_laya_its_policy_routes_by_load_and_says_so(tmp_path):
@@ -73,7 +73,7 @@ def test_rules_pick_the_model_and_device_once_a_conversation(tmp_path):
         request.messages.add(role="assistant", content="Here it is.")
         request.messages.add(role="user", content="Thanks! Is that fast?")
         assert server.stub.GenerateOnce(request).result.model == "coder"
-        assert server.metric("layaway_scorer_requests_total", method="Classify") == 1
+        assert server.metric("layaway_scorer_requests_total", method="classify") == 1
         assert reply(server.stub, SHORT).model == "small"
         assert reply(server.stub, CODE, model="small").model == "small"
 

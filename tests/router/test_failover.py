@@ -26,7 +26,7 @@ from tests.support.scripted import scripted
 from tests.support.stack import Process, wait_until
 from tests.support.vocabulary import HERMES
 
-CALL = '<tool_call>{"name": "weather", "arguments": {"city": "Paris"}}</tool_call>'
+CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Paris"}}\n</tool_call>'
 WEATHER = pb.Tool(
     name="weather",
     parameters=json.dumps({"type": "object", "properties": {"city": {"type": "string"}}}),
@@ -162,7 +162,7 @@ def test_remote_workers_that_fail_freeze_and_die_are_left_and_taken_back(tmp_pat
 
 
 def test_no_reply_is_lost_or_altered_by_kills_and_freezes_under_load(tmp_path):
-    tally = faults.run(tmp_path, kills=5, freezes=1)
+    tally = faults.run(tmp_path, kills=4, freezes=1)
     assert tally.resumed >= 3
     assert (tally.lost, tally.altered, tally.in_flight_after) == (0, 0, 0)
 

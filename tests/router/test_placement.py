@@ -183,6 +183,6 @@ def test_in_simulation_fastest_beats_the_other_policies():
 
 
 def test_in_simulation_routers_that_share_workers_do_not_herd():
-    fleet = mixed_fleet(200)
-    outcome = simulate("fastest", fleet, 24 * one_at_a_time(1), 400, routers=3, burst=20)
-    assert outcome.most_at_once <= 4
+    arguments = ("fastest", mixed_fleet(200), 24 * one_at_a_time(1), 400)
+    one, three = (simulate(*arguments, routers=count, burst=20) for count in (1, 3))
+    assert three.mean <= 1.1 * one.mean

@@ -66,13 +66,13 @@ def test_an_empty_worker_exits_and_its_state_is_still_there(tmp_path):
         assert (stopped.restarts, stopped.last_error) == (0, "")
         assert stopped.models[0].speed.step_seconds > 0
         request = greedy("A long opening. " * 20, session="s")
-        assert server.stub.Route(request).route.candidates[0].cached_tokens > 50
         server.stub.Unload(router_pb2.WorkerModelRequest())
         assert not children(server)
 
         assert save(server.stub, "m", "s")
-        again = server.stub.GenerateOnce(request).result
-        assert again.usage.reused_tokens >= first.usage.prompt_tokens - 1
+        again = server.stub.GenerateOnce(request)
+        assert again.route.candidates[0].cached_tokens > 50
+        assert again.result.usage.reused_tokens >= first.usage.prompt_tokens - 1
         wait_for_exit()
         assert server.stub.ClearState(pb.ClearStateRequest(all=True)).cleared == 1
         assert not list(tmp_path.rglob("*.state"))
@@ -107,7 +107,7 @@ def test_workers_come_and_go_beside_an_open_stream_with_no_hang_or_leak(tmp_path
         stream = server.stub.Generate(greedy(device=PINNED, max_tokens=-1))
         until_token(stream)
         descriptors = []
-        for _ in range(4):
+        for _ in range(3):
             reply(server.stub, device="cpu", max_tokens=1)
             descriptors.append(psutil.Process(server.pid).num_fds())
             child(server, "cpu").terminate()

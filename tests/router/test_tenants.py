@@ -11,7 +11,7 @@ from tests.support.routing import status
 from tests.support.scripted import scripted
 from tests.support.stack import Process
 
-METHODS = router_pb2.DESCRIPTOR.services_by_name["RouterService"].methods
+METHODS = list(router_pb2.DESCRIPTOR.services_by_name["RouterService"].methods)
 SECRET = "My secret plan has many steps. " * 10
 
 

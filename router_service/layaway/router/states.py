@@ -60,8 +60,9 @@ class States:
         forecast = attempt.decision.chosen
         if not (source := forecast.move):
             return
+        predicted = forecast.start + forecast.wait + forecast.prefill
         try:
-            async with asyncio.timeout(_MOVE_TIMEOUT + _MOVE_PATIENCE * forecast.finish):
+            async with asyncio.timeout(_MOVE_TIMEOUT + _MOVE_PATIENCE * predicted):
                 if link := self._fleet.behind(source.worker).link:
                     model = attempt.lease.job.model
                     await moves.move(model, source.conversation, link, target, "faster")

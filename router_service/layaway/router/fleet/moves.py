@@ -6,6 +6,8 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import aclosing, suppress
 from hashlib import blake2b
 
+import grpc
+
 from layaway.router import metrics
 from layaway.router.fleet.link import ROUTER, Link
 from layaway.router.fleet.worker import Worker
@@ -26,8 +28,9 @@ async def upload(
 ) -> pb.RestoreStateResponse:
     # Written by hand: given an iterator, gRPC would turn its errors into a cancellation.
     with link.call(link.worker.RestoreState, None, caller) as call:
-        # A worker that refuses the state ends the call early, and its status says why.
-        with suppress(asyncio.InvalidStateError):
+        # A worker that refuses the state ends the call early. The write that fails then says only
+        # "internal error", and the call's own status says why.
+        with suppress(asyncio.InvalidStateError, grpc.RpcError):
             async for part in parts:
                 await call.write(part)
             await call.done_writing()
@@ -104,6 +107,8 @@ class Handover:
         try:
             with self._scheduler.using(target.view, model.name):
                 await move(model.name, conversation.id, link, await target.connect(), "drain")
+                # Otherwise its next turn could come before the report, and move it again.
+                await target.refresh()
         except NotFound:
             log.debug("a conversation was evicted or extended before it could move")
         except LayawayError as error:

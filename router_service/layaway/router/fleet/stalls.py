@@ -30,7 +30,9 @@ class StallDetector:
         """Returns what is wrong, if anything."""
         self._now += seconds
         models = self._status.models
-        loading = any(model.loading for model in models)
+        # A token shows that a load has ended, before any report does.
+        writing = {lease.job.model for lease in leases if lease.generated_tokens}
+        loading = any(model.loading and model.name not in writing for model in models)
         silence = self._now - self._heard_at
         if silence > self._timeout * (_PATIENCE if loading else 1):
             return f"it has been silent for {silence:.0f} s"

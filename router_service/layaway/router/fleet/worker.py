@@ -228,7 +228,8 @@ class Worker(ABC):
             self._publish()
 
     def _sit_out(self, reason: str, seconds: float) -> None:
-        log.warning("worker %s is out of rotation: %s", self.name, reason)
+        if not (self._bench and reason == self.last_error):
+            log.warning("worker %s is out of rotation: %s", self.name, reason)
         self.last_error = reason
         loop = asyncio.get_running_loop()
         until = loop.time() + seconds

@@ -2,44 +2,63 @@
 
 A reply that `max_tokens` cut says only that it would have been longer, so a plain mean would
 drift towards the callers' limits. This keeps a survival curve instead: for each span of lengths,
-how many tokens replies wrote in it, and how many of them ended there of their own accord.
+how many replies crossed it, and how many ended there of their own accord.
 """
 
 import math
+from dataclasses import dataclass
 from itertools import pairwise
 
 from layaway.router.placement.facts import DEFAULT_EXPECTED_TOKENS
 
-_SPANS = tuple(pairwise((0, *(2**power for power in range(2, 16)))))
+_EDGES = (0, *(2**power for power in range(2, 16)))
 _PRIOR_TOKENS = {"short": 16, "code": 256, "prose": 256, "long_doc": 192}
-# The prior weighs as much as this many replies that cross each span.
-_PRIOR_REPLIES = 1.0
 # A reply's weight halves over about 140 later ones.
 _DECAY = 0.995
 
 
-class _Curve:
-    def __init__(self, prior_tokens: int) -> None:
-        self._prior_rate = 1 / prior_tokens
-        self._written = [0.0] * len(_SPANS)
-        self._ended = [0.0] * len(_SPANS)
+@dataclass(slots=True)
+class _Span:
+    """The replies that reached a span of lengths. Counts are weights, which decay."""
+
+    low: int
+    width: int
+    crossed: float = 0
+    """A reply that was cut inside it counts for the part that it crossed."""
+    ended: float = 0
+    ended_tokens: float = 0
+    """What those that ended in it wrote in it."""
 
     def learn(self, tokens: int, ended: bool) -> None:
-        for index, (low, high) in enumerate(_SPANS):
-            written = max(0, min(tokens, high) - low)
-            self._written[index] = self._written[index] * _DECAY + written
-            self._ended[index] = self._ended[index] * _DECAY + (ended and low < tokens <= high)
+        written = min(max(0, tokens - self.low), self.width)
+        ends_here = ended and self.low < tokens <= self.low + self.width
+        self.crossed = self.crossed * _DECAY + (0 if ends_here else written / self.width)
+        self.ended = self.ended * _DECAY + ends_here
+        self.ended_tokens = self.ended_tokens * _DECAY + ends_here * written
+
+
+class _Curve:
+    def __init__(self, prior_tokens: int) -> None:
+        self._prior_tokens = prior_tokens
+        self._spans = [_Span(low, high - low) for low, high in pairwise(_EDGES)]
+
+    def learn(self, tokens: int, ended: bool) -> None:
+        for span in self._spans:
+            span.learn(tokens, ended)
 
     def mean(self, limit: float) -> float:
-        total, surviving = 0.0, 1.0
-        for (low, high), written, ended in zip(_SPANS, self._written, self._ended, strict=True):
-            if low >= limit:
+        total, reaching = 0.0, 1.0
+        for span in self._spans:
+            if span.low >= limit:
                 break
-            prior = _PRIOR_REPLIES * (high - low)
-            rate = (ended + prior * self._prior_rate) / (written + prior)
-            crossing = math.exp(-rate * (min(high, limit) - low))
-            total += surviving * (1 - crossing) / rate
-            surviving *= crossing
+            # The prior is one more reply in each span, of exponentially distributed length.
+            prior_end = -math.expm1(-span.width / self._prior_tokens)
+            ended = span.ended + prior_end
+            ending = ended / (span.crossed + span.ended + 1)
+            offset = (span.ended_tokens + prior_end * span.width / 2) / ended
+            room = min(span.width, limit - span.low)
+            total += reaching * (ending * min(offset, room) + (1 - ending) * room)
+            reaching *= 1 - ending
         return total
 
 

@@ -21,7 +21,7 @@ _HANDICAP_PER_TOKEN = 0.1
 _MOST_HANDICAP = 60.0
 _PREFILL_WEIGHT = 0.1
 # These bound the cost of a decision whatever the size of the fleet and of the queue.
-_SAMPLE = 16
+_SAMPLE = 32
 _SAMPLED_HOLDERS = 4
 _LOOKAHEAD = 32
 
