@@ -1,7 +1,6 @@
 PYTHON ?= python3
 BACKEND ?=
 BIN := .venv/bin
-SOURCES := shared scorer_service router_service worker_service client tests benchmarks scripts
 PROTOC = PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -I protos \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) \
 	protos/layaway/v1/*.proto
@@ -27,6 +26,17 @@ test: .venv/installed ## Run the tests
 protos: .venv/installed ## Regenerate the code from the .proto files
 	$(call PROTOC,protos)
 
+lint: .venv/installed ## Check style, types, layers and the protos
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+	$(BIN)/buf lint protos
+	@fresh=$$(mktemp -d) && $(call PROTOC,$$fresh) && for file in $$fresh/layaway/v1/*; do \
+		cmp $$file protos/layaway/v1/$${file##*/} || { echo "Stale: run make protos"; exit 1; }; \
+	done; rm -r $$fresh
+	PATH="$(CURDIR)/$(BIN):$$PATH" scripts/check-breaking.sh
+
 .venv-reference/installed: tests/reference/requirements.txt
 	$(PYTHON) -m venv .venv-reference
 	.venv-reference/bin/pip install --quiet -r $<
@@ -43,6 +53,13 @@ test-deploy: .venv/installed ## Check the chart, the alerts and the dashboard wi
 
 test-install: .venv/installed ## Install from a wheel and from git, outside the checkout
 	$(BIN)/pytest --timeout 1800 tests/install
+
+test-vulkan: ## Run the worker's contract on a Vulkan device, from an environment of its own
+	PYTHON="$(PYTHON)" BACKEND=vulkan VENV=.venv-vulkan scripts/install.sh
+	.venv-vulkan/bin/pytest --timeout 1800 --capture no tests/vulkan
+
+soak: .venv/installed ## Run 20 minutes of mixed load and faults; SOAK_SECONDS changes that
+	$(BIN)/pytest --timeout 0 --capture no tests/soak
 
 classifier: .venv/installed ## Rebuild the scorer's built-in classifier
 	$(BIN)/python scorer_service/build_classifier.py
