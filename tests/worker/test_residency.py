@@ -1,5 +1,7 @@
 """Which models are on the device: the budget, idle timers, hooks, and models that can't load."""
 
+import os
+
 import httpx
 import numpy as np
 import pytest
@@ -203,3 +205,12 @@ def test_measured_speeds_are_known_after_a_restart_before_any_load(tmp_path):
         status = model_status(worker.stub, "m")
         assert status.state == MODEL_STATE_COLD
         assert status.speed.step_seconds + status.speed.sequence_seconds > 0.005
+
+
+def test_a_file_truncated_while_mapped_costs_one_restart_and_is_then_named(tmp_path):
+    path = ggufs.write_llama(tmp_path / "m.gguf")
+    with Process(tmp_path, "serve", f"m={path}", device=["cpu"]) as router:
+        assert reply(router.stub).ids
+        os.truncate(path, 4096)
+        with refused("FAILED_PRECONDITION", "m.gguf", "truncated"):
+            reply(router.stub, "Again")

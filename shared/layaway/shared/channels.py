@@ -53,7 +53,7 @@ def read_pem(path: Path) -> bytes:
 def error_from_rpc(error: grpc.RpcError) -> errors.LayawayError:
     """The error that the other side raised. An unknown code becomes the base class."""
     message = error.details() or error.code().name
-    details = {key: value for key, value in error.trailing_metadata() or ()}  # noqa: C416
+    details: dict[str, str] = dict(error.trailing_metadata() or ())  # type: ignore[arg-type]
     if "x-layaway-context" in details:
         return errors.TooLong(int(details["x-layaway-tokens"]), int(details["x-layaway-context"]))
     if "grpc-retry-pushback-ms" in details:

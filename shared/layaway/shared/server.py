@@ -52,7 +52,7 @@ class Server:
         self._status = "starting"
         self._stopping = asyncio.Event()
         self._shutdown: asyncio.Task[None] | None = None
-        self._health = health.aio.HealthServicer()  # type: ignore[attr-defined]
+        self._health = health.aio.HealthServicer()
         self._interceptor = Interceptor(service.gate, settings.max_streams)
 
         self._grpc, self.grpc_port = bind_grpc(settings, [self._interceptor], service.internal)

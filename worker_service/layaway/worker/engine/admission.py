@@ -72,7 +72,8 @@ class Admission:
             if job in self._waiting[job.aside]:
                 self._waiting[job.aside].remove(job)
             return
-        self._cache.close(job.sequence, label and Conversation(label, job.tokens[: job.computed]))
+        kept = Conversation(label, job.tokens[: job.computed]) if label else None
+        self._cache.close(job.sequence, kept)
         self.running.remove(job)
         job.sequence = None
 

@@ -61,4 +61,5 @@ def calibrate(context: Context, encoder: bool, clock: Callable[[], float]) -> Sp
     long = min(seconds(prompt, 1) for _ in range(2))
     row = min(max((several - one) / max(rows - 1, 1), 0.02 * one), 0.9 * one)
     prefill_token = max(long - one, 0.1 * long) / max(prompt - 1, 1)
-    return Speed(*(max(cost, _LEAST_SECONDS) for cost in (one - row, row, prefill_token)))
+    step, row, token = (max(cost, _LEAST_SECONDS) for cost in (one - row, row, prefill_token))
+    return Speed(step, row, token)

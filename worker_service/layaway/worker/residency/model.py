@@ -211,7 +211,9 @@ class Model:
             self.speed.state_token_bytes = facts.kv_token_bytes
         speculator = None
         if Capability.SPECULATION in facts.capabilities:
-            draft = self._draft and await asyncio.to_thread(self._draft.open, text.vocabulary)
+            draft = None
+            if self._draft:
+                draft = await asyncio.to_thread(self._draft.open, text.vocabulary)
             speculator = Speculator(self.speed.predict(1), draft)
         engine = Engine(
             context,

@@ -123,7 +123,7 @@ class LlamaContext:
         if not address:
             raise LayawayError(f"llama.cpp returned no output: {native.take_errors()}")
         values = (ctypes.c_float * (count * width)).from_address(address)
-        return np.ndarray((count, width), np.float32, values)
+        return np.ndarray((count, width), np.float32, memoryview(values))
 
 
 class _Batch:
