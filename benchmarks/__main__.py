@@ -1,0 +1,24 @@
+"""Runs the benchmarks named, or all of them, one after another. Run nothing else meanwhile."""
+
+import subprocess
+import sys
+
+from benchmarks.harness import machine
+
+NAMES = (
+    *("throughput", "prefixes", "restore", "decoding", "workload", "startup", "sampler"),
+    *("placement", "classes", "simulation", "relay", "faults", "scorer", "entropy"),
+)
+
+if unknown := set(sys.argv[1:]).difference(NAMES):
+    sys.exit(f"unknown benchmark {', '.join(unknown)}; choose from {', '.join(NAMES)}")
+print(machine(), flush=True)
+# Each gets a process of its own, so that no thread pool or cache carries over.
+failed = [
+    name
+    for name in sys.argv[1:] or NAMES
+    if subprocess.run(
+        [sys.executable, "-c", f"from benchmarks.{name} import main; main()"]
+    ).returncode
+]
+sys.exit(f"failed: {', '.join(failed)}" if failed else 0)
