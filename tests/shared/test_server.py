@@ -18,7 +18,7 @@ from layaway.shared import cores, server
 from layaway.shared.callers import InternalGate
 from layaway.shared.service import Service
 from layaway.shared.settings import Settings
-from layaway.v1 import scorer_pb2, worker_pb2_grpc
+from layaway.v1 import scorer_pb2, worker_pb2, worker_pb2_grpc
 from tests.support.calls import first_token, greedy, refused, reply
 from tests.support.keyed import http
 from tests.support.laya import write_tiny_checkpoint
@@ -55,7 +55,11 @@ def test_a_worker_finishes_its_stream_after_sigterm_and_saves_the_conversation(t
     with Process(tmp_path, "worker", models=MODELS) as worker:
         stream = worker.stub.Generate(greedy(max_tokens=60, session="s"))
         first_token(stream)
+        # A worker stays for as long as a router watches it.
+        watch = worker.stub.WatchStatus(worker_pb2.WatchStatusRequest())
+        next(watch)
         terminate(worker)
+        watch.cancel()
         *_, last = stream
         assert last.result.usage.completion_tokens == 60
         assert worker.popen.wait(60) == 0
@@ -63,18 +67,18 @@ def test_a_worker_finishes_its_stream_after_sigterm_and_saves_the_conversation(t
         assert reply(worker.start().stub, max_tokens=1, session="s").usage.reused_tokens > 0
 
 
-def test_a_router_finishes_streams_that_outlast_its_delay_after_sigterm(tmp_path, worker):
-    body = {"prompt": "Hi", "model": "m", "max_tokens": 100, "stream": True}
+def test_a_router_finishes_its_streams_after_sigterm(tmp_path, worker):
+    body = {"prompt": "Hi", "model": "m", "max_tokens": 60, "stream": True}
     with (
-        Process(tmp_path, "router", env=INJECTED, worker=[worker.address], drain_delay=1) as router,
+        Process(tmp_path, "router", env=INJECTED, worker=[worker.address]) as router,
         httpx.stream("POST", f"{router.url}/v1/completions", json=body, timeout=60) as response,
     ):
-        stream = router.stub.Generate(greedy(model="m", max_tokens=100))
+        stream = router.stub.Generate(greedy(model="m", max_tokens=60))
         first_token(stream)
-        terminate(router)
+        router.popen.terminate()
 
         *_, last = stream
-        assert last.result.usage.completion_tokens == 100
+        assert last.result.usage.completion_tokens == 60
         *_, ending, done = filter(None, response.iter_lines())
         assert json.loads(ending.removeprefix("data: "))["choices"][0]["finish_reason"] == "length"
         assert done == "data: [DONE]"

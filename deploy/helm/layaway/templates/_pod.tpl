@@ -1,0 +1,162 @@
+{{/* A pod's spec. Takes what layaway.workload does. */}}
+{{- define "layaway.pod" -}}
+{{- $all := .root.Values -}}
+{{- $values := .values -}}
+{{- $router := eq .component "router" -}}
+{{- $tls := and $all.tls.existingSecret (or $router $all.tls.mutual) -}}
+{{- $scheme := and $tls $router | empty | ternary "HTTP" "HTTPS" -}}
+automountServiceAccountToken: false
+enableServiceLinks: false
+{{- /* After draining, a worker may take 30 s to save its conversations. */}}
+terminationGracePeriodSeconds: {{ add $values.drainDelaySeconds $values.drainTimeoutSeconds 35 }}
+securityContext:
+  {{- toYaml $all.podSecurityContext | nindent 2 }}
+{{- with $all.image.pullSecrets }}
+imagePullSecrets:
+  {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- with pick $values "nodeSelector" "affinity" "tolerations" "priorityClassName" "runtimeClassName" }}
+{{ toYaml . }}
+{{- end }}
+topologySpreadConstraints:
+  {{- if hasKey $values "topologySpreadConstraints" }}
+  {{- toYaml $values.topologySpreadConstraints | nindent 2 }}
+  {{- else }}
+  - maxSkew: 1
+    topologyKey: kubernetes.io/hostname
+    whenUnsatisfiable: ScheduleAnyway
+    labelSelector:
+      matchLabels:
+        {{- include "layaway.selector" . | nindent 8 }}
+  {{- end }}
+containers:
+  - name: {{ .component }}
+    {{- $tag := $all.image.tag | default .root.Chart.AppVersion }}
+    image: {{ $values.image | default (printf "%s/%s:%s" (trimSuffix "/" $all.image.registry) .image $tag) | quote }}
+    imagePullPolicy: {{ $all.image.pullPolicy }}
+    command: [layaway, {{ .component }}]
+    args:
+      - --config=/etc/layaway/settings/layaway.toml
+      - --host={{ $all.host }}
+      - --grpc-port=50051
+      - --http-port=8080
+      - --drain-delay={{ $values.drainDelaySeconds }}
+      - --drain-timeout={{ $values.drainTimeoutSeconds }}
+      {{- if $tls }}
+      - --tls-cert=/etc/layaway/tls/tls.crt
+      - --tls-key=/etc/layaway/tls/tls.key
+      {{- if $all.tls.mutual }}
+      - --tls-ca=/etc/layaway/tls/ca.crt
+      - --tls-server-name={{ include "layaway.serverName" .root }}
+      {{- end }}
+      {{- end }}
+    env:
+      {{- include "layaway.env" . | trim | nindent 6 }}
+    ports:
+      - {name: grpc, containerPort: 50051}
+      - {name: http, containerPort: 8080}
+    startupProbe:
+      httpGet: {path: /health, port: http, scheme: {{ $scheme }}}
+      periodSeconds: 2
+      timeoutSeconds: 2
+      failureThreshold: {{ div (add1 ($values.startupSeconds | default 120)) 2 }}
+    readinessProbe:
+      httpGet: {path: /health, port: http, scheme: {{ $scheme }}}
+      periodSeconds: 5
+      timeoutSeconds: 5
+    livenessProbe:
+      httpGet: {path: /health/live, port: http, scheme: {{ $scheme }}}
+      periodSeconds: 10
+      timeoutSeconds: 10
+      failureThreshold: 6
+    {{- with $values.resources }}
+    resources:
+      {{- toYaml . | nindent 6 }}
+    {{- end }}
+    securityContext:
+      {{- toYaml $all.securityContext | nindent 6 }}
+    terminationMessagePolicy: FallbackToLogsOnError
+    volumeMounts:
+      - {name: settings, mountPath: /etc/layaway/settings, readOnly: true}
+      - {name: tmp, mountPath: /tmp}
+      {{- if $tls }}
+      - {name: tls, mountPath: /etc/layaway/tls, readOnly: true}
+      {{- end }}
+      {{- if not $router }}
+      - {name: cache, mountPath: /var/cache/layaway}
+      {{- end }}
+      {{- if .pool }}
+      - {name: state, mountPath: /var/lib/layaway}
+      {{- end }}
+      {{- with $values.volumeMounts }}
+      {{- toYaml . | nindent 6 }}
+      {{- end }}
+volumes:
+  - name: settings
+    configMap: {name: {{ .name }}}
+  - name: tmp
+    emptyDir: {}
+  {{- if $tls }}
+  - name: tls
+    secret: {secretName: {{ $all.tls.existingSecret | quote }}}
+  {{- end }}
+  {{- if not $router }}
+  - name: cache
+    {{- if or $all.cache.existingClaim $all.cache.size }}
+    persistentVolumeClaim:
+      claimName: {{ $all.cache.existingClaim | default (print (include "layaway.name" .root) "-cache") | quote }}
+    {{- else }}
+    emptyDir: {}
+    {{- end }}
+  {{- end }}
+  {{- if .pool }}
+  {{- /* Conversations and measured speeds are one worker's own, so they stay out of the shared cache. */}}
+  - name: state
+    emptyDir: {}
+  {{- end }}
+  {{- with $values.volumes }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}
+{{- end -}}
+
+{{- define "layaway.env" -}}
+{{- $all := .root.Values -}}
+{{- $router := eq .component "router" -}}
+{{- if $all.auth.enabled }}
+{{- $keys := dict "LAYAWAY_SERVICE_KEY" "service-key" }}
+{{- if $router }}
+{{- $keys = merge $keys (dict "LAYAWAY_API_KEY" "api-keys" "LAYAWAY_OPERATOR_KEY" "operator-key") }}
+{{- end }}
+{{- range $variable, $key := $keys }}
+- name: {{ $variable }}
+  valueFrom:
+    secretKeyRef: {name: {{ include "layaway.keysSecret" $.root | quote }}, key: {{ $key }}}
+{{- end }}
+{{- end }}
+- {name: HOME, value: /tmp}
+{{- if not $router }}
+- {name: LAYAWAY_CACHE_DIR, value: /var/cache/layaway}
+- {name: HF_HOME, value: /var/cache/layaway/hub}
+{{- with $all.hub.existingSecret }}
+- name: HF_TOKEN
+  valueFrom:
+    secretKeyRef: {name: {{ . | quote }}, key: token}
+{{- end }}
+{{- /* With no CPU limit, a process would start a thread for every core of its node. */}}
+{{- $threads := .pool | empty | ternary "laya_threads" "threads" }}
+{{- if and (dig "resources" "requests" "cpu" "" .values) (not (hasKey .values.settings $threads)) }}
+- name: LAYAWAY_{{ upper $threads }}
+  valueFrom:
+    resourceFieldRef: {resource: requests.cpu, divisor: "1"}
+{{- end }}
+{{- end }}
+{{- if .pool }}
+- {name: LAYAWAY_STATE_DIR, value: /var/lib/layaway}
+- name: LAYAWAY_NAME
+  valueFrom:
+    fieldRef: {fieldPath: metadata.name}
+{{- end }}
+{{- with .values.env }}
+{{ toYaml . }}
+{{- end }}
+{{- end -}}

@@ -1,0 +1,37 @@
+# A fleet that runs on two cores: tiny models from a volume, and short waits.
+router:
+  drainDelaySeconds: 4
+  settings:
+    # A rule with a class makes them ask the scorer about every request that names no model.
+    rules: [{class: code, model: script}]
+    dns_interval: 0.5
+scorer:
+  drainDelaySeconds: 1
+  settings: {laya: /models/laya}
+  volumes: &volumes [{name: models, persistentVolumeClaim: {claimName: models}}]
+  volumeMounts: &mounts [{name: models, mountPath: /models, readOnly: true}]
+workers:
+  - name: cpu
+    device: cpu
+    replicas: 2
+    minReadySeconds: 2
+    # So short that long replies have to move to another worker.
+    drainTimeoutSeconds: 3
+    models:
+      tiny: {source: /models/tiny.gguf}
+      script:
+        source: scripted
+        backend: tests.support.scripted:ScriptedBackend
+        ctx: 2048
+        options: {step_seconds: 0.03}
+    settings: {share_cores: true, slots: 6}
+    resources:
+      requests: {cpu: 500m}
+    volumes: *volumes
+    volumeMounts: *mounts
+cache: {size: 1Gi}
+tls: {existingSecret: tls}
+monitoring:
+  serviceMonitor: {enabled: true}
+  alerts: {enabled: true}
+  prometheusAddress: http://prometheus.example:9090

@@ -1,0 +1,86 @@
+"""What can be checked of the Dockerfile and the Compose file with no container engine."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from layaway.shared.settings.loading import load_settings
+from tests.deploy.rig import tools
+from tests.support.stack import ROOT
+
+COMPOSE = tools.DEPLOY / "compose"
+KEYS = {"LAYAWAY_API_KEY": "for-clients", "LAYAWAY_SERVICE_KEY": "for-workers"}
+STAGES = dict(
+    re.findall(
+        r"^FROM \S+ AS (\S+)\n(.*?)(?=^FROM|\Z)",
+        (tools.DEPLOY / "Dockerfile").read_text(),
+        re.MULTILINE | re.DOTALL,
+    )
+)
+
+
+def compose_config(env):
+    arguments = ("--file", COMPOSE / "compose.yaml", "--profile=*", "config", "--format=json")
+    return json.loads(tools.run("docker-compose", *arguments, env=env))
+
+
+@pytest.fixture(scope="module")
+def services():
+    return compose_config(KEYS)["services"]
+
+
+def test_each_service_builds_a_target_that_is_not_root_and_takes_its_settings(services):
+    built = {name: service for name, service in services.items() if "build" in service}
+    assert set(built) == {"router", "scorer", "worker-cpu", "worker-cuda", "worker-vulkan"}
+    for name, service in built.items():
+        stage = STAGES[service["build"]["target"]].strip()
+        assert stage.endswith(f'USER 10001\nENTRYPOINT ["layaway", "{name.split("-")[0]}"]')
+        flags = dict(word.removeprefix("--").split("=") for word in service["command"] or ())
+        variables = {key: value for key, value in service["environment"].items() if value}
+        settings = load_settings(flags, environment=variables)
+        assert settings.credential == "for-workers"
+        assert bool(settings.models) == name.startswith("worker")
+
+
+def test_compose_mounts_files_that_exist_and_publishes_only_on_loopback(services):
+    mounts = [each for service in services.values() for each in service.get("volumes", ())]
+    ports = [each for service in services.values() for each in service.get("ports", ())]
+
+    assert [Path(each["source"]).is_file() for each in mounts if each["type"] == "bind"] == [
+        True
+    ] * 4
+    assert {each["host_ip"] for each in ports} == {"127.0.0.1"}
+
+
+def test_compose_does_not_start_without_a_key():
+    with pytest.raises(tools.ToolError, match="choose a key for clients"):
+        compose_config(KEYS | {"LAYAWAY_API_KEY": ""})
+
+
+def test_promtool_passes_composes_configuration(tmp_path):
+    shutil.copy(tools.CHART / "files/alerts.yaml", tmp_path)
+    config = shutil.copy(COMPOSE / "prometheus.yaml", tmp_path)
+    assert "rules found" in tools.run("promtool", "check", "config", config)
+
+
+def test_the_build_context_is_enough_for_the_wheel(tmp_path):
+    context = tmp_path / "context"
+    for name in re.findall(r"(?m)^!(.+)", (tools.DEPLOY / "Dockerfile.dockerignore").read_text()):
+        (context / name).parent.mkdir(parents=True, exist_ok=True)
+        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, context / name)
+    pip = (sys.executable, "-m", "pip", "--quiet")
+    subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, context], check=True)
+
+    (wheel,) = tmp_path.glob("*.whl")
+    packaged = {name for name in zipfile.ZipFile(wheel).namelist() if name.endswith(".py")}
+    assert packaged == {
+        "/".join(f.relative_to(ROOT).parts[1:]) for f in ROOT.glob("*/layaway/**/*.py")
+    }
+    for name in STAGES["llama-recipe"].split()[1:-1]:
+        assert (context / name).is_file()
