@@ -1,6 +1,7 @@
 """Policies compared on two real workers, one of which shares its core with two busy loops.
 
-Every policy gets the same arrivals. Time in which both workers would be idle is skipped.
+Every policy gets the same arrivals, and they take turns, a part of the arrivals each, so that the
+machine's drift hits all alike. Time in which both workers would be idle is skipped.
 BENCH_REQUESTS sets how many requests there are, and BENCH_SEED their order.
 """
 
@@ -12,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import uuid
 from collections import Counter
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -29,6 +31,7 @@ from tests.support.stack import Process
 
 _LOAD = 0.6
 _SLOTS = 4
+_TURN = 10
 
 
 @dataclass(frozen=True)
@@ -50,10 +53,17 @@ CONTESTANTS = (
 )
 
 
-def _request(label: str, tokens: int, device: str = "") -> pb.GenerateRequest:
+@dataclass(frozen=True)
+class Served:
+    worker: str
+    latency: float
+    predicted: float
+
+
+def _request(tokens: int, device: str = "") -> pb.GenerateRequest:
     params = pb.Params(max_tokens=tokens, ignore_eos=True, seed=1, speculation=False)
     return pb.GenerateRequest(
-        prompt="Once upon a time", cache_salt=label, params=params, device=device
+        prompt="Once upon a time", cache_salt=uuid.uuid4().hex, params=params, device=device
     )
 
 
@@ -67,17 +77,19 @@ def _arrivals(count: int, rate: float) -> list[tuple[float, int]]:
     return list(zip(gaps, lengths, strict=True))
 
 
-async def _run(address: str, contestant: Contestant, arrivals: list[tuple[float, int]]):
-    latencies, errors, placed, running = [], [], Counter(), Counter()
+async def _run(
+    address: str, contestant: Contestant, arrivals: list[tuple[float, int]]
+) -> list[Served]:
+    running = Counter()
 
-    async def ask(number: int, tokens: int) -> None:
+    async def ask(tokens: int) -> Served:
         device = ""
         if contestant.fills_first:
             device = "fast" if running["fast"] < _SLOTS else "slow"
         running[device] += 1
         asked = LONG if contestant.hides_lengths else tokens
         began, received = time.perf_counter(), 0
-        call = stub.Generate(_request(f"{contestant.name} {number}", asked, device))
+        call = stub.Generate(_request(asked, device))
         async for event in call:
             if event.HasField("route"):
                 route = event.route
@@ -85,24 +97,34 @@ async def _run(address: str, contestant: Contestant, arrivals: list[tuple[float,
             if received >= tokens and asked > tokens:
                 call.cancel()
                 break
-        latency = time.perf_counter() - began
         running[device] -= 1
-        placed[route.worker] += 1
-        latencies.append(latency)
-        errors.append(
-            abs(route.queue_seconds + route.candidates[0].finish_seconds - latency) / latency
-        )
+        predicted = route.queue_seconds + route.candidates[0].finish_seconds
+        return Served(route.worker, time.perf_counter() - began, predicted)
 
     async with grpc.aio.insecure_channel(address) as channel:
         stub = router_pb2_grpc.RouterServiceStub(channel)
         tasks = []
-        for number, (gap, tokens) in enumerate(arrivals):
+        for gap, tokens in arrivals:
             if tasks:
                 await asyncio.wait(tasks, timeout=gap)
-            tasks.append(asyncio.create_task(ask(number, tokens)))
-        await asyncio.gather(*tasks)
+            tasks.append(asyncio.create_task(ask(tokens)))
+        return await asyncio.gather(*tasks)
+
+
+def _row(contestant: Contestant, served: list[Served], best: float) -> tuple:
+    latencies = [each.latency for each in served]
+    mean = statistics.fmean(latencies)
     p95 = statistics.quantiles(latencies, n=20, method="inclusive")[-1]
-    return statistics.fmean(latencies), p95, placed["slow"], statistics.median(errors)
+    error = statistics.median(abs(each.predicted / each.latency - 1) for each in served)
+    on_slow = sum(each.worker == "slow" for each in served)
+    return (
+        contestant.name,
+        mean,
+        mean / best,
+        p95,
+        on_slow,
+        "" if contestant.hides_lengths else f"{error:.0%}",
+    )
 
 
 @contextmanager
@@ -117,7 +139,7 @@ def _busy_loop(core: int):
 
 
 def _seconds(worker: Process, tokens: int) -> float:
-    request = _request(str(time.time()), tokens)
+    request = _request(tokens)
     began = time.perf_counter()
     worker.stub.GenerateOnce(request)
     return time.perf_counter() - began
@@ -149,20 +171,26 @@ def main() -> None:
         slowness = _seconds(slow, round(MEAN_TOKENS)) / service
         arrivals = _arrivals(int(os.environ.get("BENCH_REQUESTS", 30)), _LOAD / service)
 
-        results = {}
-        for each in CONTESTANTS:
-            addresses = [fast.address, slow.address]
-            with Process(folder, "router", worker=addresses, policy=each.policy) as router:
-                results[each.name] = asyncio.run(_run(router.address, each, arrivals))
+        results = {each: [] for each in CONTESTANTS}
+        addresses = [fast.address, slow.address]
+        for turn, start in enumerate(range(0, len(arrivals), _TURN)):
+            part = arrivals[start : start + _TURN]
+            for each in CONTESTANTS[:: -1 if turn % 2 else 1]:
+                with Process(folder, "router", worker=addresses, policy=each.policy) as router:
+                    results[each] += asyncio.run(_run(router.address, each, part))
 
-    best = results["fastest"][0]
+    best = statistics.fmean(each.latency for each in results[CONTESTANTS[0]])
     print_table(
         f"{len(arrivals)} requests on two workers, one {slowness:.1f}x slower ({machine()})",
-        ("policy", "mean (s)", "against fastest", "p95 (s)", "on the slow one", "prediction error"),
-        [
-            (name, mean, mean / best, p95, on_slow, f"{error:.0%}")
-            for name, (mean, p95, on_slow, error) in results.items()
-        ],
+        (
+            "policy",
+            "mean (s)",
+            "against fastest",
+            "p95 (s)",
+            "on the slow one",
+            "median prediction error",
+        ),
+        [_row(each, served, best) for each, served in results.items()],
     )
 
 
