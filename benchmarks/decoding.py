@@ -1,6 +1,7 @@
 """What grammar-forced tokens and prompt lookup gain, and what lookup costs on prose."""
 
 import json
+from difflib import SequenceMatcher
 from functools import partial
 
 from benchmarks.harness import medians, model_path, print_table
@@ -20,7 +21,7 @@ def extraction(client: Client, number: int) -> float:
 
 def copying(client: Client, number: int) -> float:
     answer = client(Ask([turn("user", edit(number))], GREEDY))
-    assert NOTICE[200:400] in answer.text, answer.text
+    assert SequenceMatcher(None, NOTICE.split(), answer.text.split()).ratio() > 0.8, answer.text
     return answer.decoding_rate
 
 

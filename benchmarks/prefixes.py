@@ -8,7 +8,7 @@ from benchmarks.texts import TOPICS, handbook
 
 REQUESTS = 8
 ROUNDS = 3
-RULES = 54
+RULES = 56
 
 
 def burst(client: Client, question: str, number: int) -> float:

@@ -13,7 +13,7 @@ ROUNDS = 3
 
 
 def opening(seed: str) -> list[dict]:
-    return [turn("system", handbook(seed, 53)), turn("user", "Who counts the keys?")]
+    return [turn("system", handbook(seed, 55)), turn("user", "Who counts the keys?")]
 
 
 def second_turn(seed: str, answer: str) -> Ask:
