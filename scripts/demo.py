@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from rich.console import Console
@@ -84,12 +84,13 @@ def serving(model: str, devices: list[str]) -> Iterator[Client]:
 
 
 def wait_until_up(client: Client, server: "subprocess.Popen[bytes]") -> None:
+    """Also gives the scorer a moment to start: until it has, requests get no class."""
+    chances = 30
     while server.poll() is None:
-        try:
-            if client.models():
+        with suppress(Unavailable):
+            if client.route("Hello").request_class or not chances:
                 return
-        except Unavailable:
-            pass
+            chances -= 1
         time.sleep(0.1)
     raise Unavailable("the server didn't start; its own error is above")
 
@@ -129,7 +130,7 @@ def explain(reply: Reply) -> None:
     route, usage = reply.route, reply.usage
     console.print(f"  ran on {route.worker}: {route.reason}", style="cyan")
     facts = [
-        f"class {route.request_class or 'not asked'}",
+        f"class {route.request_class or 'unknown'}",
         f"{usage.completion_tokens} tokens",
         f"{usage.reused_tokens} of {usage.prompt_tokens} prompt tokens reused",
         f"predicted {predictions(route)}",
