@@ -1,0 +1,208 @@
+"""The soak's clients. Each method that `ERRANDS` names makes a few calls and checks the answers."""
+
+import json
+import time
+import zlib
+from collections import Counter
+from contextlib import suppress
+from itertools import islice
+from random import Random
+
+import grpc
+import httpx
+
+from layaway.v1 import generation_pb2 as pb
+from tests.soak.faults import SURVIVOR
+from tests.support.calls import greedy, restore, save
+from tests.support.routing import PINNED, streamed, until_token
+from tests.support.vocabulary import ToyVocabulary
+
+ERRANDS = {
+    "stream": 6,
+    "stream_http": 4,
+    "speak_to_a_stop": 2,
+    "json_http": 2,
+    "real_model": 3,
+    "converse": 2,
+    "swap_models": 2,
+    "cancel": 2,
+    "hang_up_http": 2,
+    "run_out_of_time": 1,
+    "read_slowly": 1,
+}
+"""With their weights."""
+
+_VOCABULARY = ToyVocabulary()
+_WORDS = ("Grüße", "世界", "🙂", "one", "the", "name", "quite", "ST", "of", "a", "longer")
+_OPENINGS = ("", "Be brief. " * 8, "Answer as a ship's pilot would. " * 10)
+_SCHEMA = {
+    "type": "object",
+    "properties": {"name": {"enum": ["north", "south"]}, "size": {"enum": [1, 22, 333]}},
+    "required": ["name", "size"],
+    "additionalProperties": False,
+}
+_CHAT = "/v1/chat/completions"
+
+
+def expected(request):
+    """The scripted model's greedy reply, worked out with no engine and no cache."""
+    turns = "".join(f"<|im_start|>{m.role}\n{m.content}<|im_end|>\n" for m in request.messages)
+    digest, text = 0, ""
+    for token in _VOCABULARY.tokenize(f"{turns}<|im_start|>assistant\n", parse_special=True):
+        digest = zlib.crc32(token.to_bytes(4), digest)
+    while len(text) < request.params.max_tokens:
+        text += chr(ord("a") + digest % 26)
+        digest = zlib.crc32(ord(text[-1]).to_bytes(4), digest)
+    return text
+
+
+def as_json(request, **fields):
+    return {
+        "model": request.model,
+        "device": request.device or None,
+        "messages": [{"role": m.role, "content": m.content} for m in request.messages],
+        "temperature": 0,
+        "max_tokens": request.params.max_tokens,
+    } | fields
+
+
+class Client:
+    def __init__(self, server, seed):
+        self.counts = Counter()
+        self.failures = []
+        self._server = server
+        self._random = Random(seed)
+        self._http = httpx.Client(base_url=server.url, timeout=120, trust_env=False)
+
+    def run(self, over):
+        with self._http:
+            while not over.wait(self._random.uniform(0, 0.8)):
+                (errand,) = self._random.choices(list(ERRANDS), list(ERRANDS.values()))
+                try:
+                    getattr(self, errand)()
+                except (AssertionError, grpc.RpcError, httpx.HTTPError) as error:
+                    self.failures.append(f"{time.strftime('%X')} {errand}: {error!r}")
+                    print(self.failures[-1])
+                self.counts[errand] += 1
+
+    def stream(self):
+        request = self._request()
+        assert self._read(request).text == expected(request)
+
+    def stream_http(self):
+        request = self._request()
+        with self._http.stream("POST", _CHAT, json=as_json(request, stream=True)) as response:
+            response.raise_for_status()
+            *chunks, end = [line[6:] for line in response.iter_lines() if line.startswith("data: ")]
+        assert end == "[DONE]", end
+        choices = [json.loads(chunk)["choices"][0] for chunk in chunks]
+        assert "".join(each["delta"].get("content") or "" for each in choices) == expected(request)
+
+    def speak_to_a_stop(self):
+        speech = self._prose(12) + " "
+        request = self._request(f"say({speech}STOP unsaid)", max_tokens=200, stop=["STOP"])
+        assert self._read(request).text == speech
+
+    def json_http(self):
+        request = self._request(model=self._random.choice(["main", "tiny"]), max_tokens=200)
+        response = self._http.post(_CHAT, json=as_json(request, json_schema=_SCHEMA))
+        answer = json.loads(response.raise_for_status().json()["choices"][0]["message"]["content"])
+        assert answer.keys() == _SCHEMA["properties"].keys(), answer
+        assert all(answer[key] in _SCHEMA["properties"][key]["enum"] for key in answer), answer
+
+    def real_model(self):
+        """Its arithmetic depends on what shares the batch, so only the reply's form is known."""
+        request = self._request(self._prose(8), model="tiny", ignore_eos=True)
+        assert len(self._read(request).ids) == request.params.max_tokens
+
+    def converse(self):
+        request = self._request(session=self._name(), device="", max_tokens=16)
+        for _ in range(3):
+            text = self._read(request).text
+            assert text == expected(request)
+            request.messages.add(role="assistant", content=text)
+            request.messages.add(role="user", content=self._prose(5))
+            if self._random.random() < 0.4:
+                request.session = self._copy_session(request.session)
+        if self._random.random() < 0.5:
+            self._clear(request.session)
+
+    def swap_models(self):
+        device = self._random.choice([SURVIVOR, PINNED])
+        for model in self._random.sample(["left", "right"], 2):
+            request = self._request(model=model, device=device, max_tokens=8)
+            reply = self._server.stub.GenerateOnce(request, timeout=120)
+            assert (reply.result.model, reply.result.text) == (model, expected(request))
+
+    def cancel(self):
+        stream = self._server.stub.Generate(self._request(max_tokens=1000), timeout=120)
+        self._random.choice([id, next, until_token])(stream)
+        stream.cancel()
+
+    def hang_up_http(self):
+        body = as_json(self._request(max_tokens=1000), stream=self._random.random() < 0.5)
+        with (
+            suppress(httpx.TimeoutException),
+            self._http.stream("POST", _CHAT, json=body, timeout=0.2) as response,
+        ):
+            list(islice(response.raise_for_status().iter_lines(), 3))
+
+    def run_out_of_time(self):
+        request = self._request(max_tokens=1000)
+        call = self._server.stub.GenerateOnce.future(request, timeout=self._random.uniform(0, 0.2))
+        assert call.code() == grpc.StatusCode.DEADLINE_EXCEEDED, call.details()
+
+    def read_slowly(self):
+        request = self._request(max_tokens=200, logprobs=True, top_logprobs=20)
+        # With a window this small, the reader holds the router up after a few tokens.
+        options = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
+        with grpc.insecure_channel(self._server.address, options) as channel:
+            stream = type(self._server.stub)(channel).Generate(request, timeout=120)
+            events = until_token(stream)
+            time.sleep(self._random.uniform(1, 8))
+            events += stream
+        assert "".join(event.token.text for event in events) == expected(request)
+
+    def _read(self, request):
+        reply = streamed(self._server, request)
+        assert (reply.text, reply.ids) == (reply.result.text, list(reply.result.ids))
+        return reply
+
+    def _copy_session(self, session):
+        """State is a cache, so it may go with its worker or to a full disk."""
+        copy = self._name()
+        try:
+            state = save(self._server.stub, "main", session)
+            assert restore(self._server.stub, "main", state, session=copy).tokens
+        except grpc.RpcError as error:
+            if error.code() not in (grpc.StatusCode.NOT_FOUND, grpc.StatusCode.UNAVAILABLE):
+                raise
+            self.counts["states gone"] += 1
+            return session
+        self.counts["states restored"] += 1
+        return copy
+
+    def _clear(self, session):
+        """A clearing that loses a worker says so, and the next one succeeds."""
+        request = pb.ClearStateRequest(model="main", session=session)
+        first = self._server.stub.ClearState.future(request, timeout=120)
+        if first.code() == grpc.StatusCode.UNAVAILABLE:
+            self.counts["clearings repeated"] += 1
+            self._server.stub.ClearState(request, timeout=120)
+        else:
+            first.result()
+
+    def _request(self, content=None, **fields):
+        defaults = {
+            "model": "main",
+            "max_tokens": self._random.randint(1, 80),
+            "device": self._random.choice(["", "", PINNED]),
+        }
+        content = content or self._random.choice(_OPENINGS) + self._prose(20)
+        return greedy(content, **defaults | fields)
+
+    def _prose(self, words):
+        return " ".join(self._random.choices(_WORDS, k=words))
+
+    def _name(self):
+        return self._random.randbytes(8).hex()
