@@ -214,3 +214,19 @@ def test_a_file_truncated_while_mapped_costs_one_restart_and_is_then_named(tmp_p
         os.truncate(path, 4096)
         with refused("FAILED_PRECONDITION", "m.gguf", "truncated"):
             reply(router.stub, "Again")
+
+
+@pytest.mark.parametrize(
+    ("model", "word"),
+    [({"source": "./misspelt.gguf"}, "misspelt.gguf"), (scripted(weight_bytes=2 << 30), "budget")],
+)
+def test_a_model_that_cannot_be_preloaded_stops_the_worker_with_the_reason(tmp_path, model, word):
+    models = {"good": scripted("good"), "bad": model}
+    worker = Process(tmp_path, "worker", models=models, preload=True, memory_budget="1GiB")
+    worker.start(wait=False)
+    try:
+        assert worker.popen.wait(60) == 1
+    finally:
+        worker.stop()
+    assert word in worker.log.splitlines()[-1]
+    assert "listening" not in worker.log

@@ -47,13 +47,17 @@ class WorkerService(Service):
         return self._worker.thread.step_seconds < _STUCK_SECONDS
 
     async def start(self) -> None:
-        """A model that can't be had is logged, and tried again when it is asked for."""
+        """With `preload`, a model that can't be had stops the worker, so that it never replaces
+        a healthy one. Otherwise the model is logged, and tried again when it is asked for."""
         residency = self._worker.residency
         for model in self._worker.models.values():
-            with suppress(LayawayError):
+            if self._settings.preload:
                 await residency.facts(model)
-                if self._settings.preload and self._has_room(model):
+                if not self._would_evict(model):
                     await residency.activate(model)
+            else:
+                with suppress(LayawayError):
+                    await residency.facts(model)
         await asyncio.wrap_future(self._scanned)
 
     async def drain(self) -> None:
@@ -71,8 +75,7 @@ class WorkerService(Service):
         except TimeoutError:
             log.error("gave up saving cached state after %d s", _SAVING_SECONDS)
 
-    def _has_room(self, model: Model) -> bool:
+    def _would_evict(self, model: Model) -> bool:
         residency = self._worker.residency
-        return (
-            residency.used_bytes + residency.required_bytes(model) <= residency.policy.memory_bytes
-        )
+        needed = residency.required_bytes(model)
+        return needed <= residency.policy.memory_bytes < residency.used_bytes + needed
