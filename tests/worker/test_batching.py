@@ -1,9 +1,12 @@
 """Sharing a device: slots, chunked prefill, shared prefixes, a full cache, callers who leave."""
 
+import grpc
 import pytest
 
 from layaway.v1 import generation_pb2 as pb
-from tests.support.calls import first_token, greedy, model_status, refused, reply, together
+from layaway.v1.worker_pb2 import MODEL_STATE_COLD
+from layaway.v1.worker_pb2_grpc import WorkerServiceStub
+from tests.support.calls import first_token, greedy, model_status, named, refused, reply, together
 from tests.support.scripted import scripted
 from tests.support.stack import Process, wait_until
 
@@ -149,3 +152,17 @@ def test_a_full_queue_refuses_at_once(worker):
     for stream in streams:
         stream.cancel()
     wait_until(lambda: not model_status(worker.stub, "one").work)
+
+
+def test_a_client_that_stops_reading_does_not_hold_its_model_on_the_device(worker):
+    # With a small window that never grows, the worker's writes block early in the reply.
+    options = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
+    with grpc.insecure_channel(worker.address, options) as channel:
+        fields = {"model": "slow", "max_tokens": 300, "logprobs": True, "top_logprobs": 20}
+        unread = WorkerServiceStub(channel).Generate(greedy(**fields))
+        first_token(unread)
+        assert worker.stub.Unload(named("slow"), timeout=15).state == MODEL_STATE_COLD
+        assert not model_status(worker.stub, "slow").work
+        *tokens, last = unread
+        assert len(last.result.ids) == 300
+        assert max(len(event.token.ids) for event in tokens) <= 256

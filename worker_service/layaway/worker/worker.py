@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from layaway.shared.callers import current_caller
@@ -114,7 +114,7 @@ class Worker:
         except LayawayError as error:
             outcome = error.code.name
             raise
-        except (asyncio.CancelledError, GeneratorExit):
+        except asyncio.CancelledError:
             outcome = Cancelled.code.name
             raise
         finally:
@@ -123,30 +123,28 @@ class Worker:
             metrics.REQUESTS.labels(model.name, outcome.lower()).inc()
             metrics.REQUEST.labels(model.name).observe(time.monotonic() - began)
 
-    async def follow(self, ticket: Ticket, engine: Engine, job: Job) -> AsyncGenerator[None, None]:
-        """Runs a job, and yields whenever it may have output. Closing this cancels the job."""
+    async def run(
+        self, ticket: Ticket, engine: Engine, job: Job, on_output: Callable[[], None] = lambda: None
+    ) -> None:
+        """Runs a job to its end, and calls `on_output` whenever it may have some."""
         if self._handing_over:
             raise Unavailable(f"{self.name} is shutting down")
-        news = asyncio.Event()
-        ticket.job, job.on_news = job, news.set
+        ended = asyncio.Event()
+
+        def on_news() -> None:
+            on_output()
+            if job.ended:
+                ended.set()
+
+        ticket.job, job.on_news = job, on_news
         self.thread.send(lambda: engine.submit(job))
         try:
-            ended = False
-            while not ended:
-                await news.wait()
-                news.clear()
-                ended = job.ended
-                yield
+            await ended.wait()
         finally:
             if not job.ended:
                 self.thread.send(lambda: engine.cancel(job))
         if job.error:
             raise job.error
-
-    async def run(self, ticket: Ticket, engine: Engine, job: Job) -> None:
-        async with aclosing(self.follow(ticket, engine, job)) as news:
-            async for _ in news:
-                pass
 
     async def drain(self, seconds: float) -> None:
         """Refuses new work, and gives the rest this long before it is sent to resume elsewhere."""

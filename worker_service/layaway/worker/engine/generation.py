@@ -18,6 +18,7 @@ class Generation(Job):
         reply: Reply,
         label: Label,
         *,
+        outputs: deque[Output] | None = None,
         speculate: bool = True,
         final_marks: Callable[[], tuple[int, ...]] = tuple,
     ) -> None:
@@ -26,7 +27,7 @@ class Generation(Job):
         self.reply = reply
         self.speculate = speculate
         self.drafted = self.accepted = 0
-        self.outputs: deque[Output] = deque()
+        self.outputs = deque() if outputs is None else outputs
         """The device's thread appends, and the event loop takes."""
         self.known: Sequence[int] = ()
         """Tokens that must come next and need their logits. They pass as a draft that is sure."""

@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator
+from collections import deque
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 
 from layaway.shared import limits, marks
@@ -11,44 +12,36 @@ from layaway.shared.errors import InvalidArgument, LayawayError
 from layaway.v1 import generation_pb2 as pb
 from layaway.worker import metrics
 from layaway.worker.engine.generation import Generation
-from layaway.worker.reply import Reply, wire
+from layaway.worker.reply import Output, Reply, wire
 from layaway.worker.service.labels import label_for
 from layaway.worker.worker import Worker
 
 log = logging.getLogger(__name__)
 
+_MESSAGE_TOKENS = 256
+"""What piles up behind a slow client, logprobs and all, must stay within its message limit."""
+
 
 async def generate(
     worker: Worker, message: pb.GenerateRequest
 ) -> AsyncGenerator[pb.GenerateResponse, None]:
-    model = worker.model(message.model)
-    request = wire.read_request(message, model.settings.sampling)
-    tenant = current_caller.get().tenant
-    estimate = len(message.token_ids) or message.ByteSize() // marks.CHARACTERS_PER_TOKEN
-    with worker.ticket(model, message.device, estimate, message.expected_tokens) as ticket:
-        await worker.require(model, *request.needs)
-        async with worker.residency.engine(model, message.activate) as (engine, text):
-
-            def prepare() -> Generation:
-                reply = text.replies.open(request, engine.facts.context)
-                return _generation(message, tenant, reply)
-
-            job = await asyncio.to_thread(prepare)
-            try:
-                async with aclosing(worker.follow(ticket, engine, job)) as news:
-                    async for _ in news:
-                        # The model needn't stay ACTIVE while the client reads the end.
-                        if job.outputs and not job.ended:
-                            yield _token(job)
-            except LayawayError:
-                if job.outputs:
-                    yield _token(job)
-                raise
-            finally:
-                _count(model.name, job)
-    if job.outputs:
-        yield _token(job)
-    yield pb.GenerateResponse(result=_result(job, model.name, worker.name))
+    """The reply is written in a task of its own, so a client that stops reading holds nothing."""
+    outputs: deque[Output] = deque()
+    news = asyncio.Event()
+    writing = asyncio.create_task(_write(worker, message, outputs, news.set))
+    writing.add_done_callback(lambda _: news.set())
+    try:
+        written = False
+        while not written:
+            await news.wait()
+            news.clear()
+            written = writing.done()
+            for left in range(len(outputs), 0, -_MESSAGE_TOKENS):
+                taken = [outputs.popleft() for _ in range(min(left, _MESSAGE_TOKENS))]
+                yield pb.GenerateResponse(token=wire.write_token(taken))
+    finally:
+        writing.cancel()
+    yield pb.GenerateResponse(result=writing.result())
 
 
 async def generate_once(worker: Worker, message: pb.GenerateRequest) -> pb.GenerateOnceResponse:
@@ -78,7 +71,34 @@ async def generate_batch(
     return pb.GenerateBatchResponse(items=await asyncio.gather(*map(member, batch.requests)))
 
 
-def _generation(message: pb.GenerateRequest, tenant: str, reply: Reply) -> Generation:
+async def _write(
+    worker: Worker,
+    message: pb.GenerateRequest,
+    outputs: deque[Output],
+    on_output: Callable[[], None],
+) -> pb.Result:
+    model = worker.model(message.model)
+    request = wire.read_request(message, model.settings.sampling)
+    estimate = len(message.token_ids) or message.ByteSize() // marks.CHARACTERS_PER_TOKEN
+    with worker.ticket(model, message.device, estimate, message.expected_tokens) as ticket:
+        await worker.require(model, *request.needs)
+        async with worker.residency.engine(model, message.activate) as (engine, text):
+
+            def prepare() -> Generation:
+                reply = text.replies.open(request, engine.facts.context)
+                return _generation(message, reply, outputs)
+
+            job = await asyncio.to_thread(prepare)
+            try:
+                await worker.run(ticket, engine, job, on_output)
+            finally:
+                _count(model.name, job)
+    return _result(job, model.name, worker.name)
+
+
+def _generation(message: pb.GenerateRequest, reply: Reply, outputs: deque[Output]) -> Generation:
+    tenant = current_caller.get().tenant
+
     def published(text: str | None = None) -> tuple[int, ...]:
         return marks.published(marks.marks_of(message, tenant, text))
 
@@ -86,14 +106,10 @@ def _generation(message: pb.GenerateRequest, tenant: str, reply: Reply) -> Gener
     return Generation(
         reply,
         label,
+        outputs=outputs,
         speculate=reply.request.speculation,
         final_marks=lambda: published(reply.whole().text),
     )
-
-
-def _token(job: Generation) -> pb.GenerateResponse:
-    outputs = [job.outputs.popleft() for _ in range(len(job.outputs))]
-    return pb.GenerateResponse(token=wire.write_token(outputs))
 
 
 def _reused(job: Generation) -> int:
