@@ -1,8 +1,10 @@
 """A GGUF's tokenizer."""
 
 import ctypes
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 
 from layaway.shared.errors import FailedPrecondition, InvalidArgument
@@ -11,6 +13,11 @@ from layaway.worker.backends.llama.weights import Weights
 
 _NO_VOCABULARY = 0
 _SPECIAL = lib.LLAMA_TOKEN_ATTR_CONTROL | lib.LLAMA_TOKEN_ATTR_UNKNOWN
+
+_LONGEST_WORD = 2048
+"""llama.cpp finds some vocabularies' words with std::regex, which takes stack for each character
+of a word, and crashes when there is none left. So a longer word is tokenized in parts."""
+_TO_LAST_WORD_END = re.compile(r".*[^\W_][\s.,。、\N{FULLWIDTH COMMA}]", re.DOTALL)
 
 
 class LlamaVocabulary:
@@ -21,6 +28,7 @@ class LlamaVocabulary:
         self._handle = lib.llama_model_get_vocab(self.file.handle)
         if lib.llama_vocab_type(self._handle) == _NO_VOCABULARY:
             raise FailedPrecondition(f"{path} has no tokenizer")
+        self._finds_words = lib.llama_vocab_type(self._handle) == lib.LLAMA_VOCAB_TYPE_BPE
         self.size: int = lib.llama_vocab_n_tokens(self._handle)
         self.bos = self._optional(lib.llama_vocab_bos(self._handle))
         self.eos = self._optional(lib.llama_vocab_eos(self._handle))
@@ -42,16 +50,14 @@ class LlamaVocabulary:
     def tokenize(
         self, text: str, *, parse_special: bool = False, add_special: bool = False
     ) -> list[int]:
-        data = text.encode(errors="replace")
-        room = len(data) + 8
-        while True:
-            tokens = (ctypes.c_int32 * room)()
-            count = lib.llama_tokenize(
-                self._handle, data, len(data), tokens, room, add_special, parse_special
-            )
-            if count >= 0:
-                return list(tokens[:count])
-            room = -count
+        cuts = list(self._cuts(text)) if self._finds_words else []
+        if not cuts:
+            return self._tokenize(text, parse_special, add_special)
+        edges = self._tokenize("", parse_special, add_special)
+        tokens, closing = edges[: self.adds_bos], edges[self.adds_bos :]
+        for start, end in pairwise([0, *cuts, len(text)]):
+            tokens += self._tokenize(text[start:end], parse_special, add_special=False)
+        return tokens + closing
 
     def piece(self, token: int) -> bytes:
         if token not in self._pieces:
@@ -68,6 +74,36 @@ class LlamaVocabulary:
         ids = (ctypes.c_int32 * len(tokens))(*tokens)
         size = lib.llama_detokenize(self._handle, ids, len(ids), buffer, room, False, True)
         return buffer.raw[:size].decode(errors="replace")
+
+    @cached_property
+    def _control_spellings(self) -> list[str]:
+        return [self.piece(token).decode(errors="replace") for token in self.control_tokens]
+
+    def _cuts(self, text: str) -> Iterator[int]:
+        """Ordinary text has none. None falls inside the spelling of a control token."""
+        start = 0
+        while (end := start + _LONGEST_WORD) < len(text):
+            if words := _TO_LAST_WORD_END.match(text, start, end):
+                start = words.end()
+                continue
+            start = end
+            for spelling in self._control_spellings:
+                found = text.find(spelling, end - len(spelling) + 1, end + len(spelling) - 1)
+                if found >= 0:
+                    start = max(start, found + len(spelling))
+            yield start
+
+    def _tokenize(self, text: str, parse_special: bool, add_special: bool) -> list[int]:
+        data = text.encode(errors="replace")
+        room = len(data) + 8
+        while True:
+            tokens = (ctypes.c_int32 * room)()
+            count = lib.llama_tokenize(
+                self._handle, data, len(data), tokens, room, add_special, parse_special
+            )
+            if count >= 0:
+                return list(tokens[:count])
+            room = -count
 
     def _check(self, token: int) -> None:
         if not 0 <= token < self.size:
