@@ -47,6 +47,11 @@ class Admission:
     def jobs(self) -> list[Job]:
         return [*self.running, *self._waiting[False], *self._waiting[True]]
 
+    @property
+    def latest(self) -> Job:
+        """The running job to pre-empt. The oldest reply always goes on, so all finish."""
+        return max(self.running, key=lambda job: (job.aside, job.submitted_at))
+
     def enqueue(self, job: Job) -> None:
         self._waiting[job.aside].append(job)
 
@@ -81,13 +86,11 @@ class Admission:
         """Releases an unfinished job. Its session still names the last finished reply."""
         self.release(job, job.label and replace(job.label, session=None))
 
-    def preempt(self) -> Job:
-        """Sends the latest job back to wait. The oldest reply always goes on, so all finish."""
-        job = max(self.running, key=lambda job: (job.aside, job.submitted_at))
+    def preempt(self, job: Job) -> None:
+        """Sends a running job back to wait, ahead of the others."""
         self.interrupt(job)
         job.computed = 0
         self._waiting[job.aside].appendleft(job)
-        return job
 
     def _try(self, job: Job) -> _Verdict:
         cache = self._cache

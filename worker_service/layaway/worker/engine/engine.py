@@ -75,10 +75,10 @@ class Engine:
             self.admission.enqueue(job)
 
     def cancel(self, job: Job, error: LayawayError | None = None) -> None:
-        if not job.ended:
-            self._forget(job)
-            self.admission.interrupt(job)
-            self._end(job, error or Cancelled("the request was cancelled"))
+        try:
+            self._interrupt(job, error or Cancelled("the request was cancelled"))
+        except Exception as fault:
+            self.fail(fault)
 
     def step(self) -> bool:
         """False when there was nothing to do."""
@@ -107,7 +107,7 @@ class Engine:
         try:
             if not self.fault:
                 for job in self.admission.jobs:
-                    self.cancel(job, Unavailable("the model was deactivated"))
+                    self._interrupt(job, Unavailable("the model was deactivated"))
                 self.cache.evict_all()
         finally:
             if self._speculator:
@@ -132,8 +132,9 @@ class Engine:
     def _plan(self) -> list[Part]:
         parts = self._planner.plan(self.admission.running)
         while not self.cache.make_room(sum(part.count for part in parts)):
-            preempted = self.admission.preempt()
+            preempted = self.admission.latest
             self._forget(preempted)
+            self.admission.preempt(preempted)
             self.totals.preemptions += 1
             parts = [part for part in parts if part.job is not preempted]
             parts = parts or self._planner.plan(self.admission.running)
@@ -204,7 +205,7 @@ class Engine:
             job.first_output_at = self._clock()
             self.urgent.append(job)
         if error:
-            self.cancel(job, error)
+            self._interrupt(job, error)
         elif job.done:
             self._finish(job)
 
@@ -218,6 +219,12 @@ class Engine:
         self._forget(job)
         self.admission.release(job, job.final_label())
         self._end(job)
+
+    def _interrupt(self, job: Job, error: LayawayError) -> None:
+        if not job.ended:
+            self._forget(job)
+            self.admission.interrupt(job)
+            self._end(job, error)
 
     def _forget(self, job: Job) -> None:
         if self._speculator:

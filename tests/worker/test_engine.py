@@ -1,0 +1,61 @@
+"""What an engine does when its backend fails, or its cache is full, between two steps."""
+
+from layaway.shared.errors import Unavailable
+from layaway.shared.settings.models import ModelSettings, SamplingDefaults
+from layaway.worker.cache.conversation import Label
+from layaway.worker.cache.store import StateStore
+from layaway.worker.engine.engine import Engine
+from layaway.worker.engine.generation import Generation
+from layaway.worker.engine.readings import Evaluation
+from layaway.worker.engine.speed import Speed
+from layaway.worker.reply import Replies, wire
+from layaway.worker.speculation.draft_model import DraftModel
+from layaway.worker.speculation.speculator import Speculator
+from tests.support.scripted import ScriptedBackend, scripted
+from tests.support.vocabulary import chat
+
+CONTEXT = 96
+BACKEND = ScriptedBackend(ModelSettings(**scripted(ctx=CONTEXT, settings={"kv_tokens": CONTEXT})))
+
+
+def engine_on(context, folder, speculator=None):
+    store, speed = StateStore(folder, 0, 0), Speed(1, 0.1, 0.1)
+    return Engine(context, BACKEND.inspect(), store, speed, prefill_chunk=8, speculator=speculator)
+
+
+def generation(token):
+    request = wire.read_request(chat(token_ids=[token], temperature=0), SamplingDefaults())
+    return Generation(Replies(BACKEND.vocabulary).open(request, CONTEXT), Label("", b"1" * 16))
+
+
+def test_a_backend_that_fails_during_a_cancellation_ends_every_job_and_not_the_thread(tmp_path):
+    context = BACKEND.activate(0)
+    engine = engine_on(context, tmp_path)
+    reading, writing = Evaluation([97] * 20), generation(98)
+    for job in (reading, writing):
+        engine.submit(job)
+    engine.admission.admit()
+
+    def fail(sequence, length):
+        raise OSError("the device is lost")
+
+    context.trim = fail
+    engine.cancel(reading)
+    assert "the device is lost" in engine.fault
+    assert (reading.ended, type(writing.error)) == (True, Unavailable)
+
+
+def test_a_preempted_reply_gives_back_its_room_in_the_draft_model(tmp_path):
+    drafts = BACKEND.activate(0)
+    speculator = Speculator(1, DraftModel(drafts, CONTEXT, clock=float))
+    speculator.costs.seconds = lambda tokens: 1
+    engine = engine_on(BACKEND.activate(0), tmp_path, speculator)
+    older, later = generation(97), generation(98)
+    for job in (older, later):
+        engine.submit(job)
+    engine.step()
+    its_drafts = drafts.sequences[later.sequence]
+    assert its_drafts
+    while not engine.totals.preemptions:
+        assert engine.step()
+    assert (later.sequence, its_drafts) == (None, [])
