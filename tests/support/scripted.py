@@ -46,6 +46,8 @@ class Options:
     token_seconds: float = 0
     """A step takes step_seconds, and this for each of its tokens."""
     load_seconds: float = 0
+    load_gate: str = ""
+    """Activation waits until this file exists."""
     weight_bytes: int = 1 << 20
     token_bytes: int = 4
     """The size of saved state, and of the KV cache, for each token."""
@@ -54,6 +56,7 @@ class Options:
     recurrent: bool = False
     refuses_device: str = ""
     """Activation fails for this reason."""
+    refuses_load: str = ""
     logits: dict = field(default_factory=dict)
     words: tuple = WORDS
     once: str = ""
@@ -87,6 +90,8 @@ class ScriptedBackend:
         )
 
     def load(self):
+        if self.options.refuses_load:
+            raise FailedPrecondition(self.options.refuses_load)
         if not self.loaded:
             self.note("load")
         self.loaded = True
@@ -94,6 +99,8 @@ class ScriptedBackend:
 
     def activate(self, memory):
         time.sleep(self.options.load_seconds)
+        while self.options.load_gate and not Path(self.options.load_gate).exists():
+            time.sleep(0.01)
         if self.options.refuses_device:
             raise FailedPrecondition(self.options.refuses_device)
         self.note("activate")

@@ -37,8 +37,9 @@ def worker(tmp_path_factory, tiny_llama):
         "good": scripted("good", step_seconds=0.003, journal=journal),
         "vetoed": scripted("vetoed"),
         "refused": scripted("refused", refuses_device="out of device memory"),
+        "wordless": scripted("wordless", refuses_load="no tokenizer", journal=journal),
         "huge": scripted("huge", weight_bytes=2 << 30),
-        "slow": scripted("slow", load_seconds=1),
+        "slow": scripted("slow", load_gate=str(folder / "gate")),
         "plain": scripted("plain", lacks=["grammar", "logprobs", "speculation"]),
         "encoder": {"source": ggufs.write_encoder(folder / "encoder.gguf")},
     }
@@ -100,11 +101,20 @@ def test_activation_from_cold_goes_straight_to_the_device(worker):
     assert events[-3:] == ["good unload", "good activate", "good load"]
 
 
+def test_a_load_that_fails_on_the_device_frees_the_context_before_its_weights(worker):
+    with refused("FAILED_PRECONDITION", "no tokenizer"):
+        worker.stub.Activate(named("wordless"))
+    events = (worker.folder / "journal").read_text().splitlines()
+    assert events[-3:] == ["wordless activate", "wordless deactivate", "wordless unload"]
+
+
 def test_neither_status_nor_other_models_wait_for_a_transition(worker):
     worker.stub.Activate(named("good"))
     activation = worker.stub.Activate.future(named("slow"))
     wait_until(lambda: model_status(worker.stub, "slow").loading)
     assert reply(worker.stub, model="good", max_tokens=1).ids
+    assert not activation.done()
+    (worker.folder / "gate").touch()
     assert activation.result().state == MODEL_STATE_ACTIVE
 
 

@@ -124,8 +124,8 @@ class Model:
             except Exception:
                 await self._load()
                 raise
+            text = await self._load(context)
             try:
-                text = await self._load()
                 await self._start_engine(context, facts, text)
             except Exception:
                 await asyncio.to_thread(context.close)
@@ -183,12 +183,16 @@ class Model:
             self.facts, self.speed = facts, self._premises.speeds.read(facts.fingerprint)
         return facts
 
-    async def _load(self) -> Text:
+    async def _load(self, context: Context | None = None) -> Text:
+        """A failure leaves nothing held. A context must go before the weights that it uses."""
+
         def load() -> Text:
             try:
                 vocabulary = self._backend.load()
                 return Text(vocabulary, Replies(vocabulary, self.settings.chat_template))
             except Exception:
+                if context:
+                    context.close()
                 self._backend.unload()
                 raise
 
