@@ -1,5 +1,6 @@
 """Saved state, and state that outlives its model or its process."""
 
+import os
 import resource
 import signal
 import stat
@@ -10,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from layaway.v1 import generation_pb2 as pb
+from layaway.v1 import worker_pb2
 from layaway.worker.cache import envelope
 from tests.support import ggufs
 from tests.support.calls import greedy, model_status, named, refused, reply, restore, save
@@ -164,6 +166,25 @@ def test_state_survives_deactivation_unloading_and_a_restart(tmp_path, tiny_llam
         assert reused(worker.stub) == len(PROMPT)
         assert worker.stub.ClearState(pb.ClearStateRequest(all=True)).cleared
         assert not list((tmp_path / "state").rglob("*.state"))
+
+
+def test_clearing_reaches_files_that_a_starting_worker_has_yet_to_read(tmp_path):
+    with Process(tmp_path, "worker", models={"m": scripted()}) as worker:
+        reply(worker.stub, session="s")
+    (file,) = tmp_path.rglob("*.state")
+    # Files are read oldest first, and opening a pipe blocks until it has a writer.
+    pipe = file.with_stem("pipe")
+    os.mkfifo(pipe)
+    os.utime(pipe, (0, 0))
+    worker.start(wait=False)
+    try:
+        worker.stub.GetInfo(worker_pb2.GetInfoRequest(), wait_for_ready=True, timeout=60)
+        clearing = worker.stub.ClearState.future(pb.ClearStateRequest(all=True), timeout=60)
+        worker.stub.Activate(named("m"))
+        pipe.write_bytes(b"")
+        assert (clearing.result().cleared, file.exists()) == (1, False)
+    finally:
+        worker.stop(signal.SIGKILL)
 
 
 def test_200_prompts_stay_inside_the_budgets(tmp_path):

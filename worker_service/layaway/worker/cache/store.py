@@ -132,7 +132,7 @@ class StateStore:
         with self._lock:
             for entry in entries:
                 self._remove(entry)
-        return self._after_io()
+        return self.after_io()
 
     def flush(self, leaving: Callable[[Origin], bool] = lambda _: True) -> Future[None]:
         """Moves entries from host memory to disk, if there is a disk tier."""
@@ -140,9 +140,10 @@ class StateStore:
             for entry, size in list(self.host.sizes.items()):
                 if self.disk.budget and leaving(entry.origin):
                     self._spill(entry, size, urgent=True)
-        return self._after_io()
+        return self.after_io()
 
-    def _after_io(self) -> Future[None]:
+    def after_io(self) -> Future[None]:
+        """Done once the disk has done all that has been asked of it so far."""
         return self._io.submit(lambda: None)
 
     # From here to `_scan`, the caller holds the lock.

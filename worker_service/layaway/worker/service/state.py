@@ -85,6 +85,7 @@ async def clear_state(worker: Worker, request: pb.ClearStateRequest) -> pb.Clear
         ]
         return [each for engine in engines for each in engine.cache.clear(unwanted)]
 
+    await asyncio.wrap_future(worker.store.after_io())  # It may still be finding its files.
     # State moves from the device to the store, so in this order none slips between the two.
     cleared = await worker.thread.call(clear_device)
     stored = worker.store.select(facts, unwanted)
