@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import socket
 from contextlib import suppress
 
@@ -74,6 +75,11 @@ class WorkerService(Service):
             await asyncio.wait_for(self._worker.close(), _SAVING_SECONDS)
         except TimeoutError:
             log.error("gave up saving cached state after %d s", _SAVING_SECONDS)
+        if loading := [model.name for model in self._worker.models.values() if model.loading]:
+            # Python would wait for the thread, and a download can take hours. What is cut short
+            # is never trusted.
+            log.info("leaving while %s loads", ", ".join(loading))
+            os._exit(0)
 
     def _would_evict(self, model: Model) -> bool:
         residency = self._worker.residency
