@@ -33,9 +33,17 @@ def prefilled(worker, model):
 
 
 def test_replies_share_steps(worker):
-    before = worker.metric("layaway_worker_steps_total", model="slow")
-    together(worker.stub, [greedy(text, model="slow", max_tokens=100) for text in "ab"])
-    assert worker.metric("layaway_worker_steps_total", model="slow") - before < 170
+    def steps_without_the_first():
+        status = model_status(worker.stub, "slow")
+        return status.steps - status.work[0].generated_tokens
+
+    stream = worker.stub.Generate(greedy(model="slow", max_tokens=-1, speculation=False))
+    first_token(stream)
+    before = steps_without_the_first()
+    assert reply(worker.stub, "b", model="slow", max_tokens=100).usage.steps > 50
+    assert steps_without_the_first() - before < 10
+    stream.cancel()
+    wait_until(lambda: not model_status(worker.stub, "slow").work)
 
 
 def test_a_long_prompt_is_read_in_chunks_while_a_reply_goes_on(worker):
