@@ -1,6 +1,6 @@
 # A fleet that runs on two cores: tiny models from a volume, and short waits.
 router:
-  drainDelaySeconds: 4
+  drainDelaySeconds: 6
   settings:
     # A rule with a class makes them ask the scorer about every request that names no model.
     rules: [{class: code, model: script}]

@@ -23,6 +23,7 @@ _GRPC_OPTIONS = (
     # A client that vanished without closing its connection gives up its slot.
     ("grpc.keepalive_time_ms", 60_000),
 )
+_LONGEST_AGE_MS = 3_600_000
 
 
 def join_address(host: str, port: int) -> str:
@@ -37,16 +38,22 @@ def is_loopback(host: str) -> bool:
 
 
 def bind_grpc(
-    settings: ServerSettings, interceptors: Sequence[grpc.aio.ServerInterceptor], mutual: bool
+    settings: ServerSettings, interceptors: Sequence[grpc.aio.ServerInterceptor], internal: bool
 ) -> tuple[grpc.aio.Server, int]:
     # gRPC doesn't say why a bind failed, and counts one of a name's several addresses a success.
     _listen(settings.host, settings.grpc_port, "--grpc-port").close()
-    server = grpc.aio.server(interceptors=interceptors, options=_GRPC_OPTIONS)
+    options = list(_GRPC_OPTIONS)
+    if settings.drain_delay and not internal:
+        # gRPC cancels calls that arrive just as it stops. So clients are asked to reconnect often
+        # enough that their load balancer has sent them elsewhere by then. Open calls go on.
+        age = max(1000, round(settings.drain_delay * 1000 / 2))
+        options.append(("grpc.max_connection_age_ms", min(age, _LONGEST_AGE_MS)))
+    server = grpc.aio.server(interceptors=interceptors, options=options)
     address = join_address(settings.host, settings.grpc_port)
     try:
         if not (settings.tls_cert and settings.tls_key):
             return server, server.add_insecure_port(address)
-        authority = read_pem(settings.tls_ca) if mutual and settings.tls_ca else None
+        authority = read_pem(settings.tls_ca) if internal and settings.tls_ca else None
         credentials = grpc.ssl_server_credentials(
             [(read_pem(settings.tls_key), read_pem(settings.tls_cert))],
             root_certificates=authority,

@@ -11,10 +11,12 @@ from dataclasses import dataclass
 import grpc
 import httpx
 
+from layaway.v1.router_pb2 import ListModelsRequest
 from layaway.v1.router_pb2_grpc import RouterServiceStub
 from tests.support.vocabulary import chat
 
 _MOST_REPLIES = 2000
+_MOST_CALLS = 100_000
 
 
 @dataclass(frozen=True)
@@ -92,9 +94,18 @@ def load(node, prompts):
                     return
                 replies.append(ask(client, *prompt))
 
+    def keep_calling():
+        """With no gap, so that a call is on its way at whatever instant a router stops."""
+        with Client(node) as client:
+            for _ in range(_MOST_CALLS):
+                if enough.is_set():
+                    return
+                client.stub.ListModels(ListModelsRequest(), metadata=client.metadata, timeout=120)
+
     work = list(itertools.product((Client.over_grpc, Client.over_http), prompts))
-    with ThreadPoolExecutor(len(work)) as pool:
+    with ThreadPoolExecutor(len(work) + 1) as pool:
         clients = [pool.submit(keep_asking, *each) for each in work]
+        clients.append(pool.submit(keep_calling))
         try:
             yield replies
         finally:
