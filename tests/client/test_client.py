@@ -84,7 +84,9 @@ def test_constraints_and_tools_take_plain_values(connect):
     assert json.loads(client.generate("Hi", json_schema={"const": [1]}).text) == [1]
     schema = {"type": "object", "properties": {}, "additionalProperties": False}
     tools = [{"name": "ping", "parameters": schema}]
-    reply = client.generate("Hi", tools=tools, tool_choice="ping", parallel_tool_calls=False)
+    reply = client.generate(
+        "Hi", model="slow", tools=tools, tool_choice="ping", parallel_tool_calls=False
+    )
     assert [call.name for call in reply.message.tool_calls] == ["ping"]
 
 
