@@ -10,6 +10,7 @@ import grpc
 
 from layaway.shared.callers import REQUEST_ID, Gate, current_caller
 from layaway.shared.errors import LayawayError, Overloaded
+from layaway.shared.parsing import parse
 
 log = logging.getLogger(__name__)
 
@@ -46,17 +47,27 @@ class Interceptor(grpc.aio.ServerInterceptor):
         method = getattr(handler, kind)
         rpc = handler_call_details.method.rpartition("/")[2]
 
+        def parsed(request: Any) -> Any:
+            # Parsing costs memory, so it waits until the caller has been admitted.
+            if handler.request_streaming:
+                return (parse(data, handler.request_deserializer) async for data in request)
+            return parse(request, handler.request_deserializer)
+
         async def unary(request: Any, call: Any) -> Any:
             async with self._admitted(rpc, call):
-                return await method(request, call)
+                return await method(parsed(request), call)
 
         async def stream(request: Any, call: Any) -> None:
             # Closing the generator here, and not at its collection, frees a slot at once.
-            async with self._admitted(rpc, call), aclosing(method(request, call)) as responses:
+            async with (
+                self._admitted(rpc, call),
+                aclosing(method(parsed(request), call)) as responses,
+            ):
                 async for response in responses:
                     await call.write(response)
 
-        return handler._replace(**{kind: stream if handler.response_streaming else unary})
+        wrapped = stream if handler.response_streaming else unary
+        return handler._replace(request_deserializer=None, **{kind: wrapped})
 
     @asynccontextmanager
     async def _admitted(

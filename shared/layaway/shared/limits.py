@@ -4,6 +4,7 @@ from layaway.shared.errors import InvalidArgument
 from layaway.v1 import generation_pb2 as pb
 
 MESSAGE_BYTES = 16 << 20
+MESSAGE_FIELDS = 1 << 18
 STATE_CHUNK_BYTES = 1 << 20
 STATE_BYTES = 8 << 30
 MESSAGES = 4096

@@ -1,0 +1,56 @@
+"""What parsing a request may cost is bounded, and is spent only on a caller with a key."""
+
+from contextlib import suppress
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from layaway.shared.errors import InvalidArgument
+from layaway.shared.limits import MESSAGE_FIELDS
+from layaway.shared.parsing import parse
+from layaway.v1 import generation_pb2 as pb
+from tests.support.calls import refused
+from tests.support.keyed import USER, bearer
+
+EMPTY_MESSAGE = pb.GenerateRequest(messages=[{}]).SerializeToString()
+PADDING = pb.GenerateRequest(prompt="a" * MESSAGE_FIELDS).SerializeToString()
+
+
+def send(fleet, data, key):
+    rpc = fleet.router.channel.unary_unary("/layaway.v1.RouterService/GenerateOnce")
+    return rpc(data, metadata=bearer(key), timeout=60)
+
+
+def test_a_flood_of_empty_entries_is_refused_unparsed(fleet):
+    with refused("INVALID_ARGUMENT", f"the limit is {MESSAGE_FIELDS}"):
+        send(fleet, EMPTY_MESSAGE * (MESSAGE_FIELDS + 1), USER)
+
+
+def test_the_key_is_checked_before_the_request_is_parsed(fleet):
+    with refused("UNAUTHENTICATED"):
+        send(fleet, b"\xff", "wrong")
+    with refused("INVALID_ARGUMENT", "valid message"):
+        send(fleet, b"\xff", USER)
+
+
+def test_entries_count_at_any_depth():
+    batch = pb.GenerateBatchRequest(requests=[{"params": {"stop": [""] * MESSAGE_FIELDS}}])
+    with pytest.raises(InvalidArgument, match="too many fields"):
+        parse(batch.SerializeToString(), pb.GenerateBatchRequest.FromString)
+
+
+def test_long_text_and_long_lists_of_ids_pass():
+    request = pb.GenerateRequest(
+        prompt=EMPTY_MESSAGE.decode() * 2 * MESSAGE_FIELDS,
+        token_ids=range(2 * MESSAGE_FIELDS),
+        params={"temperature": 0.5, "seed": 2**64 - 1, "logit_bias": {7: 1}},
+    )
+    assert parse(request.SerializeToString(), pb.GenerateRequest.FromString) == request
+
+
+@given(st.binary(max_size=40))
+def test_any_bytes_are_parsed_as_protobuf_would_or_refused(tail):
+    with suppress(InvalidArgument):
+        parsed = parse(PADDING + tail, pb.GenerateRequest.FromString)
+        assert parsed.ByteSize() == pb.GenerateRequest.FromString(PADDING + tail).ByteSize()
