@@ -124,3 +124,15 @@ def test_a_huge_prompt_is_refused_without_tokenizing_it_all(field):
         write(Replies(vocabulary), chat(**{field: "x" * 8_000_000}), None)
     assert caught.value.tokens == pytest.approx(8_000_000, rel=0.01)
     assert vocabulary.characters < 100_000
+
+
+@pytest.mark.parametrize("otherwise", ["{{ raise_exception('No system role') }}", ""])
+def test_system_text_and_tools_reach_a_template_that_has_no_system_role(otherwise):
+    replies = Replies(
+        VOCABULARY,
+        "{% for m in messages %}{% if m.role != 'system' %}[{{ m.role }}: {{ m.content }}]"
+        "{% else %}" + otherwise + "{% endif %}{% endfor %}",
+    )
+    messages = [Message(Role.SYSTEM, "Be brief."), user("Hi"), Message(Role.ASSISTANT, "Yes?")]
+    assert replies.render(messages).text == "[user: Be brief.\n\nHi][assistant: Yes?]"
+    assert "Looks outside." in replies.render([user("Hi")], [Tool("f", "Looks outside.", {})]).text

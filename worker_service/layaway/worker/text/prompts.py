@@ -1,12 +1,12 @@
 """From a conversation or a text to the tokens that the model reads."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from layaway.shared.errors import TooLong
 from layaway.worker.backends.base import Vocabulary
 from layaway.worker.text.controls import Controls, Seal
-from layaway.worker.text.conversation import Message, Tool
+from layaway.worker.text.conversation import Message, Role, Tool
 from layaway.worker.text.template import ChatTemplate
 
 _SAMPLE_CHARACTERS = 1 << 15
@@ -55,6 +55,8 @@ class Prompts:
         context: int | None = None,
     ) -> Prompt:
         """Only the template's own control tokens are parsed."""
+        if not self.template.has_system_role:
+            messages = _without_system_role(messages)
         text = self.template.render(messages, tools, add_generation_prompt)
         self._refuse_huge(text, context)
         seal = Seal(self._controls)
@@ -89,3 +91,16 @@ class Prompts:
             count += len(self._vocabulary.tokenize(sample, parse_special=True))
             if count > 2 * context:  # The margin covers the tokens that cutting adds.
                 raise FarTooLong(count * len(text) // end, context)
+
+
+def _without_system_role(messages: Sequence[Message]) -> list[Message]:
+    """System text opens the user's next turn, since such templates insist that roles alternate."""
+    turns: list[Message] = []
+    for message in reversed(messages):
+        if message.role is not Role.SYSTEM:
+            turns.append(message)
+        elif turns and turns[-1].role is Role.USER:
+            turns[-1] = replace(turns[-1], content=f"{message.content}\n\n{turns[-1].content}")
+        else:
+            turns.append(replace(message, role=Role.USER))
+    return turns[::-1]

@@ -16,7 +16,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from layaway.shared.errors import FailedPrecondition, InvalidArgument, LayawayError
 from layaway.shared.limits import MESSAGE_BYTES
-from layaway.worker.text.conversation import Message, Tool, ToolCall
+from layaway.worker.text.conversation import Message, Role, Tool, ToolCall
 from layaway.worker.text.json_text import parse_json
 
 _OUTPUT_CHARACTERS = 4 * MESSAGE_BYTES
@@ -53,6 +53,19 @@ class ChatTemplate:
         except Exception as error:  # A template is a program, and may raise anything.
             raise InvalidArgument(f"the chat template failed on these messages: {error}") from None
         return "".join(written)
+
+    @cached_property
+    def has_system_role(self) -> bool:
+        """False if it shows a user's message, but refuses or drops a system message before it."""
+        system, user = Message(Role.SYSTEM, "Some rules."), Message(Role.USER, "A question.")
+        return self._shows(system, user) or not self._shows(user)
+
+    def _shows(self, *messages: Message) -> bool:
+        try:
+            text = self.render(messages, (), add_generation_prompt=True)
+        except LayawayError:
+            return False
+        return all(message.content in text for message in messages)
 
     @cached_property
     def _compiled(self) -> jinja2.Template:
