@@ -42,6 +42,7 @@ SPELLINGS = {
     "all quoted": as_csv(quoting=csv.QUOTE_ALL),
     "a sep line": "sep=;\n" + as_csv(delimiter=";"),
     "a title": "Prompts\nExported on Monday,,\n\n" + as_csv(),
+    "a banner": "#" * 80 + "\n# As {text, label}\n" + as_csv(),
     "empty rows": as_csv([("", ""), ROWS[0], (), (" ", ""), *ROWS[1:], ()]),
     "letter case": as_csv([(t, f" {label.upper()} ") for t, label in ROWS], (" Prompt", "CLASS ")),
     "other columns": as_csv([(b, 7, a, "") for a, b in ROWS], ("label", "id", "text", "")),

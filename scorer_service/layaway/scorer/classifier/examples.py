@@ -21,7 +21,8 @@ _TITLE_LINES = 20
 
 # Examples that a chat model wrote often come in its Markdown.
 _FENCED = re.compile(r"```\w*\n(.*\n)```\s*", re.DOTALL)
-_JSON_START = re.compile(r'\s*((#|//).*\s*)*(\{|\[\s*[{"\]])')
+# Possessive, or a row of # would be tried as every possible series of comments.
+_JSON_START = re.compile(r'\s*((#|//).*\s*)*+(\{|\[\s*[{"\]])')
 _JSON_GAP = re.compile(r"([\s,]|(#|//).*)*")
 
 
