@@ -161,6 +161,14 @@ async def test_a_late_answer_serves_the_next_caller(runner, laya, never_sure):
     assert (verdict.tier, cached) == (Tier.LAYA, True)
 
 
+async def test_the_first_tier_stands_when_a_pass_fails(runner, laya, never_sure, caplog):
+    laya.engine.released.set()
+    laya.engine.failure = MemoryError("no room")
+    verdict, _ = await Cascade(never_sure, runner).classify("Hello", wait=60)
+    assert (verdict.tier, verdict.unsure) == (Tier.CLASSIFIER, True)
+    assert "no room" in caplog.text
+
+
 async def test_laya_is_left_alone_when_the_first_tier_is_sure(runner, laya):
     cascade = Cascade(Classes(ScorerSettings()), runner)
     verdict, _ = await cascade.classify("Write a Python function that reverses a list.", wait=60)

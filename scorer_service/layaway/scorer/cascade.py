@@ -2,17 +2,19 @@
 
 import asyncio
 import hashlib
+import logging
 import threading
 from collections import OrderedDict
 from concurrent.futures import Future
-from contextlib import suppress
 
 from layaway.scorer import metrics
 from layaway.scorer.classes import Classes, Verdict, inquiry_about, laya_verdict
 from layaway.scorer.laya.answers import Answer
 from layaway.scorer.runner import LayaState, Runner
-from layaway.shared.errors import LayawayError
+from layaway.shared.errors import Overloaded
 from layaway.shared.questions import MAX_STATE_CHARACTERS
+
+log = logging.getLogger(__name__)
 
 
 class VerdictCache:
@@ -55,9 +57,13 @@ class Cascade:
             self._cache.put(key, verdict)
         if verdict.unsure and wait > 0:
             # Laya is advice: if it is late, busy or broken, the first tier's answer stands.
-            with suppress(TimeoutError, LayawayError):
+            try:
                 async with asyncio.timeout(wait):
                     verdict = await self._ask_laya(text, key) or verdict
+            except (TimeoutError, Overloaded):
+                pass
+            except Exception as error:  # The runtime's errors share no narrower base.
+                log.warning("Laya couldn't classify a request: %r", error)
         return verdict, verdict is cached
 
     async def _ask_laya(self, text: str, key: bytes) -> Verdict | None:
