@@ -74,6 +74,7 @@ def test_a_damaged_tensor_is_named(folder, engine, damage, problem):
         ("rl_agent_config.json", {"head_layers": 1}, "tensor head.layers.1"),
         ("rl_agent_config.json", {"temperature": [1]}, "temperature"),
         ("encoder/config.json", {"local_rope_theta": None}, "local_rope_theta"),
+        ("encoder/config.json", {"rope_parameters": {"rope_type": "yarn"}}, "rope_type is 'yarn'"),
         ("encoder/config.json", {"hidden_activation": "silu"}, "hidden_activation"),
         ("encoder/config.json", {"num_attention_heads": 3}, "num_attention_heads"),
         ("encoder/config.json", {"layer_types": ["full_attention"]}, "layer_types"),
@@ -90,6 +91,28 @@ def test_a_configuration_that_cannot_be_honoured_is_refused(folder, file, change
 def test_a_special_token_may_be_spelt_as_an_object(folder):
     edit_json(folder / "tokenizer/tokenizer_config.json", {"mask_token": {"content": "[MASK]"}})
     assert Checkpoint.open(folder).special.mask_token == "[MASK]"
+
+
+@pytest.mark.parametrize(
+    ("rope", "thetas"),
+    [
+        ({"rope_theta": 7, "rope_type": "default"}, (7, 7)),
+        ({"rope_theta": 7, "sliding_attention": {"rope_theta": 9}}, (7, 9)),
+        (
+            {
+                "rope_theta": None,
+                "rope_type": "default",
+                "full_attention": {"rope_theta": 8},
+                "sliding_attention": {"rope_theta": 9},
+            },
+            (8, 9),
+        ),
+    ],
+)
+def test_rope_parameters_may_be_shared_by_both_kinds_of_layer(folder, rope, thetas):
+    edit_json(folder / "encoder/config.json", {"rope_parameters": rope})
+    encoder = Checkpoint.open(folder).encoder
+    assert (encoder.theta(is_global=True), encoder.theta(is_global=False)) == thetas
 
 
 def test_the_graph_is_built_once(folder, monkeypatch):

@@ -51,6 +51,15 @@ class _Rope(_File):
     rope_type: Literal["default"] = "default"
 
 
+class _RopeParameters(_File):
+    """Each kind of layer has its own entry, or else takes the shared theta."""
+
+    full_attention: _Rope | None = None
+    sliding_attention: _Rope | None = None
+    rope_theta: PositiveFloat | None = None
+    rope_type: Literal["default"] = "default"
+
+
 class EncoderConfig(_File):
     """`encoder/config.json`, in the older spelling of transformers or the newer."""
 
@@ -74,7 +83,7 @@ class EncoderConfig(_File):
     local_rope_theta: PositiveFloat | None = None
 
     layer_types: tuple[LayerType, ...] | None = None
-    rope_parameters: dict[LayerType, _Rope] | None = None
+    rope_parameters: _RopeParameters | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -105,11 +114,13 @@ class EncoderConfig(_File):
 
     def theta(self, *, is_global: bool) -> float:
         """RoPE's base. It has no default, because the published encoders differ in it."""
-        kind: LayerType = "full_attention" if is_global else "sliding_attention"
-        if self.rope_parameters and kind in self.rope_parameters:
-            return self.rope_parameters[kind].rope_theta
-        theta = self.global_rope_theta if is_global else self.local_rope_theta
+        rope = self.rope_parameters or _RopeParameters()
+        own = rope.full_attention if is_global else rope.sliding_attention
+        if own is not None:
+            return own.rope_theta
+        theta = rope.rope_theta or (self.global_rope_theta if is_global else self.local_rope_theta)
         if theta is None:
+            kind = "full_attention" if is_global else "sliding_attention"
             older = "global_rope_theta" if is_global else "local_rope_theta"
             raise ValueError(f"it has neither rope_parameters.{kind}.rope_theta nor {older}")
         return theta
