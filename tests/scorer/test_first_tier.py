@@ -158,6 +158,15 @@ def test_a_training_set_that_cannot_work_is_refused_and_nothing_is_lost(tmp_path
     assert output.read_text() == "earlier"
 
 
+def test_training_on_all_four_built_in_classes_keeps_the_size_gate_and_laya(tmp_path):
+    names = ["code", "prose", "short", "long_doc"]
+    rows = write(tmp_path / "rows", [(f"{name} {n}", name) for name in names for n in range(2)])
+    train_classifier([rows], tmp_path / "mine.npz", Settings(laya="off"))
+    classes = Classes(Settings(classifier=tmp_path / "mine.npz"))
+    assert classes.first_verdict("code " * 300).tier is Tier.SIZE
+    assert classes.question is not None
+
+
 def test_training_does_not_overwrite_its_input(tmp_path):
     rows = write(tmp_path / "rows", TICKETS)
     with pytest.raises(LayawayError, match="one of the training files"):

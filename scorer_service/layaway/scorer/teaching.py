@@ -15,8 +15,10 @@ from layaway.scorer.classifier.report import Report
 from layaway.scorer.classifier.training import train
 from layaway.scorer.loading import load_laya
 from layaway.shared.errors import ConfigurationError, FailedPrecondition, InvalidArgument
-from layaway.shared.questions import LONG_DOC, LONG_DOC_CHARACTERS
+from layaway.shared.questions import CLASS_DESCRIPTIONS, LONG_DOC, LONG_DOC_CHARACTERS
 from layaway.shared.settings.scorer import ScorerSettings
+
+_BUILT_IN_CLASSES = {*CLASS_DESCRIPTIONS, LONG_DOC}
 
 
 def train_classifier(
@@ -38,6 +40,10 @@ def train_classifier(
         raise InvalidArgument(f"--output {output} is one of the training files")
     reserved = {_gist(example) for example in _read(held_out, encoding)}
     examples = [example for example in _read(files, encoding) if _gist(example) not in reserved]
+    if not settings.classes and {each.label for each in examples} == _BUILT_IN_CLASSES:
+        # The size gate gives long_doc. With it as a fourth class, the classifier would be taken
+        # for one of the operator's own, and would lose both the gate and Laya.
+        examples = [example for example in examples if example.label != LONG_DOC]
     labels = _labels(examples, settings.classes, settings)
     if unused := [name for name in settings.classes if name not in labels]:
         raise InvalidArgument(f"class {unused[0]!r} of the configuration has no example")
