@@ -21,6 +21,7 @@ from pathlib import Path
 from random import Random
 
 import grpc
+import psutil
 
 from benchmarks.harness import machine, model_path, print_table
 from benchmarks.simulation import LONG, MEAN_TOKENS, SHORT, SHORT_SHARE
@@ -145,6 +146,13 @@ def _seconds(worker: Process, tokens: int) -> float:
     return time.perf_counter() - began
 
 
+def _foreign_seconds() -> float:
+    """The machine's CPU time that isn't this benchmark's. It spoils the comparison."""
+    own, times = psutil.Process(), psutil.cpu_times()
+    ours = sum(sum(each.cpu_times()[:4]) for each in (own, *own.children(recursive=True)))
+    return times.user + times.nice + times.system - ours
+
+
 def main() -> None:
     cores = allowed_cores()
     if len(cores) < 2 or not hasattr(os, "sched_setaffinity"):
@@ -172,16 +180,19 @@ def main() -> None:
         arrivals = _arrivals(int(os.environ.get("BENCH_REQUESTS", 30)), _LOAD / service)
 
         results = {each: [] for each in CONTESTANTS}
+        began, foreign = time.monotonic(), _foreign_seconds()
         addresses = [fast.address, slow.address]
         for turn, start in enumerate(range(0, len(arrivals), _TURN)):
             part = arrivals[start : start + _TURN]
             for each in CONTESTANTS[:: -1 if turn % 2 else 1]:
                 with Process(folder, "router", worker=addresses, policy=each.policy) as router:
                     results[each] += asyncio.run(_run(router.address, each, part))
+        foreign = (_foreign_seconds() - foreign) / (time.monotonic() - began)
 
     best = statistics.fmean(each.latency for each in results[CONTESTANTS[0]])
     print_table(
-        f"{len(arrivals)} requests on two workers, one {slowness:.1f}x slower ({machine()})",
+        f"{len(arrivals)} requests on two workers, one {slowness:.1f}x slower "
+        f"({machine()}; other programs used {foreign:.2f} cores)",
         (
             "policy",
             "mean (s)",

@@ -27,7 +27,6 @@ from layaway.router.placement.scheduler import Scheduler
 from layaway.router.servicer import Servicer
 from layaway.shared import server
 from layaway.shared.callers import PublicGate
-from layaway.shared.errors import LayawayError
 from layaway.shared.logs import configure_logs
 from layaway.shared.service import Service
 from layaway.shared.settings import Settings
@@ -130,10 +129,7 @@ class Router(Service):
     async def _preload(self, worker: LocalWorker) -> None:
         for model in list(worker.view.offers):
             request = router_pb2.WorkerModelRequest(worker=worker.name, model=model)
-            try:
-                await self.gateway.activate(request, ROUTER)
-            except LayawayError as error:
-                log.error("can't preload %s on %s: %s", model, worker.name, error)
+            await self.gateway.activate(request, ROUTER)
 
     def _make_room_for_laya(self) -> None:
         """Until Laya has loaded nothing competes with the workers, so they keep their speed."""
