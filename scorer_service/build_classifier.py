@@ -12,11 +12,10 @@ HERE = Path(__file__).parent
 def main() -> None:
     settings = ScorerSettings(laya="off")
     files = sorted(HERE.glob("training/*.jsonl"))
-    held_out = sorted(HERE.glob("evaluation/*.jsonl"))
-    report = train_classifier(files, BUILT_IN, settings, pretrained=True, held_out=held_out)
+    report = train_classifier(files, BUILT_IN, settings, pretrained=True)
     print(f"Wrote {BUILT_IN} ({BUILT_IN.stat().st_size / 1e6:.2f} MB)")
     print(f"\nCross-validation\n{report}")
-    for file in held_out:
+    for file in sorted(HERE.glob("evaluation/*.jsonl")):
         print(f"\nHeld out: {file.stem}\n{evaluate_classifier([file], settings)}")
 
 

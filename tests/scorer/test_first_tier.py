@@ -54,11 +54,15 @@ def test_it_is_right_on_prompts_that_it_was_not_trained_on(name, least):
     assert report.deferred < 0.5
 
 
-def test_a_prompt_that_is_held_out_is_not_trained_on(tmp_path):
-    files = [write(tmp_path / "train", TICKETS)]
-    held_out = [write(tmp_path / "test", [("URGENT refund the charge!", "billing")])]
-    report = train_classifier(files, tmp_path / "out", Settings(laya="off"), held_out=held_out)
-    assert report.confusion().sum() == len(TICKETS) - 1
+def test_no_evaluation_prompt_is_a_training_prompt():
+    def gists(folder):
+        examples = (each for file in DATA.glob(f"{folder}/*.jsonl") for each in read_examples(file))
+        return {"".join(filter(str.isalnum, each.text.lower())) for each in examples}
+
+    training, evaluation = gists("training"), gists("evaluation")
+    assert len(training) >= 1500
+    assert evaluation
+    assert not training & evaluation
 
 
 def test_it_ships_in_about_a_megabyte():

@@ -28,18 +28,13 @@ def train_classifier(
     *,
     encoding: str | None = None,
     pretrained: bool = False,
-    held_out: Sequence[Path] = (),
 ) -> Report:
-    """Write a classifier to `output`, and report how it did in cross-validation.
-
-    A prompt that is also in a `held_out` file isn't trained on.
-    """
+    """Write a classifier to `output`, and report how it did in cross-validation."""
     if output.is_dir() or not output.parent.is_dir():
         raise InvalidArgument(f"--output {output} must name a file in a folder that exists")
     if output.exists() and any(file.exists() and output.samefile(file) for file in files):
         raise InvalidArgument(f"--output {output} is one of the training files")
-    reserved = {_gist(example) for example in _read(held_out, encoding)}
-    examples = [example for example in _read(files, encoding) if _gist(example) not in reserved]
+    examples = _read(files, encoding)
     if not settings.classes and {each.label for each in examples} == _BUILT_IN_CLASSES:
         # The size gate gives long_doc. With it as a fourth class, the classifier would be taken
         # for one of the operator's own, and would lose both the gate and Laya.
@@ -76,10 +71,6 @@ def evaluate_classifier(
 
 def _read(files: Sequence[Path], encoding: str | None) -> list[Example]:
     return [example for file in files for example in read_examples(file, encoding)]
-
-
-def _gist(example: Example) -> str:
-    return "".join(filter(str.isalnum, example.text.lower()))
 
 
 def _labels(
