@@ -171,6 +171,11 @@ def test_training_on_all_four_built_in_classes_keeps_the_size_gate_and_laya(tmp_
     assert classes.question is not None
 
 
+def test_a_long_prompt_with_no_label_is_long_doc_without_asking_laya(tmp_path):
+    rows = write(tmp_path / "rows", [("Summarise this. " * 100, None)])
+    assert evaluate_classifier([rows], Settings(laya="off")).accuracy == 1
+
+
 def test_training_does_not_overwrite_its_input(tmp_path):
     rows = write(tmp_path / "rows", TICKETS)
     with pytest.raises(LayawayError, match="one of the training files"):

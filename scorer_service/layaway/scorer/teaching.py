@@ -1,6 +1,7 @@
 """What `layaway scorer train` and `layaway scorer eval` do."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
 
@@ -58,11 +59,13 @@ def evaluate_classifier(
         raise ConfigurationError("classes has no first tier yet; train one, and give --classifier")
     names = list(classes.classifier.classes)
     examples = _read(files, encoding)
-    if classes.has_size_gate and any(
-        example.label == LONG_DOC or len(example.text) >= LONG_DOC_CHARACTERS
-        for example in examples
-    ):
+    if classes.has_size_gate and any(each.label == LONG_DOC or _is_long(each) for each in examples):
         names.append(LONG_DOC)
+        # Laya isn't offered long_doc, so its label for a long prompt could never be matched.
+        examples = [
+            replace(each, label=each.label or LONG_DOC) if _is_long(each) else each
+            for each in examples
+        ]
     labels = _labels(examples, names, settings)
     odds = (dict(classes.first_verdict(example.text).odds) for example in examples)
     probabilities = np.array([[each.get(name, 0.0) for name in names] for each in odds])
@@ -71,6 +74,10 @@ def evaluate_classifier(
 
 def _read(files: Sequence[Path], encoding: str | None) -> list[Example]:
     return [example for file in files for example in read_examples(file, encoding)]
+
+
+def _is_long(example: Example) -> bool:
+    return len(example.text) >= LONG_DOC_CHARACTERS
 
 
 def _labels(
