@@ -176,6 +176,13 @@ def test_a_long_prompt_with_no_label_is_long_doc_without_asking_laya(tmp_path):
     assert evaluate_classifier([rows], Settings(laya="off")).accuracy == 1
 
 
+def test_labels_under_an_unknown_heading_are_not_passed_over_in_silence(tmp_path, caplog):
+    (tmp_path / "rows.csv").write_text("text,team\nRefund me,billing\n")
+    with pytest.raises(LayawayError, match="has no label"):
+        evaluate_classifier([tmp_path / "rows.csv"], Settings(laya="off"))
+    assert "label, class or category" in caplog.text
+
+
 def test_training_does_not_overwrite_its_input(tmp_path):
     rows = write(tmp_path / "rows", TICKETS)
     with pytest.raises(LayawayError, match="one of the training files"):

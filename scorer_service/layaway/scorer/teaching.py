@@ -1,5 +1,6 @@
 """What `layaway scorer train` and `layaway scorer eval` do."""
 
+import logging
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
@@ -18,6 +19,8 @@ from layaway.scorer.loading import load_laya
 from layaway.shared.errors import ConfigurationError, FailedPrecondition, InvalidArgument
 from layaway.shared.questions import CLASS_DESCRIPTIONS, LONG_DOC, LONG_DOC_CHARACTERS
 from layaway.shared.settings.scorer import ScorerSettings
+
+log = logging.getLogger(__name__)
 
 _BUILT_IN_CLASSES = {*CLASS_DESCRIPTIONS, LONG_DOC}
 
@@ -101,6 +104,8 @@ def _labels(
 
 
 def _ask_laya(examples: Sequence[Example], settings: ScorerSettings) -> list[str]:
+    # Said before the download, in case the labels are there under a heading that we don't know.
+    log.warning("%s has no label, class or category field, so Laya is asked", examples[0].place)
     try:
         laya = load_laya(settings)
     except FailedPrecondition as error:
