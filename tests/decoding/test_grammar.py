@@ -6,11 +6,14 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from layaway.shared.errors import InvalidArgument
 from layaway.shared.settings.models import SamplingDefaults
 from layaway.v1 import generation_pb2 as pb
 from layaway.worker.grammar import compiler
+from layaway.worker.grammar.gbnf import gbnf_as_lark
 from layaway.worker.reply import Replies, wire
 from tests.support.vocabulary import CHATML, ToyVocabulary, babbling, chat, reciting, write
 
@@ -21,6 +24,19 @@ PERSON = {
     "properties": {"name": {"type": "string"}, "age": {"type": "integer"}},
     "required": ["name", "age"],
 }
+
+SUMS = r"""
+root ::= (sum "=" term "\n")+
+sum ::= term ("+" term)*
+term ::= [0-9]+ space | "(" sum ")" space
+space ::= [ \n]*
+"""
+LISTS = r"""
+root ::= "[" space (item ("," space item)*)? "]" space
+item ::= root | text | ([0-9] | [1-9] [0-9]+) space
+text ::= "'" ([^'\\] | "\\" (['\\] | "u" [0-9a-f]{4}))* "'" space
+space ::= | " " | "\n" " "{0,20}
+"""
 
 
 def schema(value):
@@ -48,12 +64,42 @@ def admits(constraint, text):
         ({"choices": {"values": ["a", "ab"]}}, "a", "b"),
         ({"gbnf": 'root ::= word "x"\nword ::= [a-z]+'}, "abx", "ab"),
         ({"gbnf": 'root ::= "(" root ")" | [0-9]+ "1"  # Nested.'}, "((211))", "((21)"),
+        ({"gbnf": SUMS}, "(1 +2)=3\n4=4 \n", "1=1"),
+        ({"gbnf": LISTS}, "[ 10, ['a\\'é'] ,[]]", "[01]"),
+        ({"gbnf": 'root ::= "a" root "b" | "aab" "c"'}, "aaabcb", "aaabc"),
         ({"gbnf": r'root ::= "\u00e9\[/" [^\]a-c] . [+-] "b"{2,}'}, "é[/x\n-bbb", "é[/b\n-bb"),
     ],
 )
 def test_a_constraint_admits_its_language_and_no_more(constraint, good, bad):
     assert admits(constraint, good)
     assert not admits(constraint, bad)
+
+
+PARTS = st.recursive(
+    st.sampled_from(['"a"', '"b"', '"ab"', '"c"', '"é"', "[ab]", "[^ac]", "root", "root"]),
+    lambda part: st.one_of(
+        st.builds("({} {})".format, part, part),
+        st.builds("({} | {})".format, part, part),
+        st.builds("({}){}".format, part, st.sampled_from(["?", "*", "+", "{2}"])),
+    ),
+    max_leaves=5,
+)
+
+
+@given(body=PARTS, data=st.data())
+def test_a_recursive_grammar_admits_every_sentence_that_it_derives(body, data):
+    def pattern(root):
+        plain = body.replace('"', "").replace(" ", "").replace("root", f"({root})")
+        return f"(x{plain}|y)".replace("[^ac]", "[bé]")
+
+    sentences = st.from_regex(pattern(pattern("y")), fullmatch=True)
+    sentence = data.draw(sentences.filter(lambda text: len(text.encode()) < 50))
+    assert admits({"gbnf": f'root ::= "x" {body} | "y"'}, sentence)
+
+
+def test_only_a_grammar_that_needs_it_is_followed_by_character():
+    assert "LEXEME" in gbnf_as_lark(LISTS)
+    assert "LEXEME" not in gbnf_as_lark(SUMS)
 
 
 def test_fixed_text_and_the_end_cost_no_step():

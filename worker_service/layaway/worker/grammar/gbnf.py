@@ -2,11 +2,13 @@
 
 llguidance's lexer is greedy, and GBNF has no lexer: in `[a-z]+ "x"` the first part must leave the
 last x to the second. Inside one lexeme that works, so each stretch of a rule that involves no
-recursion becomes a single lexeme, and a grammar without recursion is exact.
+recursion becomes a single lexeme. Where one of those could still take a character that belongs to
+the next, every character becomes a lexeme of its own, which is slower but exact.
 """
 
 import re
 from contextlib import suppress
+from functools import reduce
 from graphlib import CycleError, TopologicalSorter
 from itertools import groupby
 
@@ -14,6 +16,7 @@ from llguidance import gbnf_to_lark as syntax
 
 from layaway.shared.errors import InvalidArgument
 from layaway.shared.limits import check_size
+from layaway.worker.grammar.greed import EMPTY, Outline
 from layaway.worker.grammar.schema import CHAINED_LEVELS
 
 RULES = 1024
@@ -22,6 +25,7 @@ DEPTH = 128
 REPETITIONS = 10_000
 
 _FIELD = "constraint.gbnf"
+_OUTLINING_ROUNDS = 16
 _ESCAPE = re.compile(r"\\(?:x([0-9a-fA-F]{2})|u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|(.))", re.DOTALL)
 _NAMED_ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
 
@@ -46,6 +50,9 @@ class _Writer:
         flat = _without_recursion(cited)
         _check_bounds(rules, flat)
         self._flat = set(flat)
+        self._by_character = "root" not in self._flat and not self._greed_is_exact(flat)
+        if self._by_character:
+            self._flat.clear()
         self._names = {
             name: f"{'RULE' if name in self._flat else 'rule'}_{at}"
             for at, name in enumerate(rules)
@@ -60,19 +67,21 @@ class _Writer:
         return "\n".join(lines)
 
     def _node(self, node: syntax.ASTNode, in_lexeme: bool) -> str:
-        if not in_lexeme and self._is_flat(node):
+        if not (in_lexeme or self._by_character) and self._is_flat(node):
             body = self._node(node, in_lexeme=True)
             return self._lexemes.setdefault(body, f"LEXEME_{len(self._lexemes)}")
         match node:
             case syntax.RuleRefNode(name):
                 return self._names[name]
             case syntax.LiteralNode(value) if value:
-                return f"/{_characters(value)}/"
+                codes = [_code(character) for character in _plain(value)]
+                return f"/{('/ /' if self._by_character else '').join(codes)}/"
             case syntax.RegexNode("."):
                 return r"/(.|\n)/"
-            case syntax.RegexNode(members):
-                negation = "^" if members.startswith("[^") else ""
-                return f"/[{negation}{_members(members[1 + len(negation) : -1])}]/"
+            case syntax.RegexNode(text):
+                ranges, negated = _read_class(text)
+                members = "".join(f"{_code(low)}-{_code(high)}" for low, high in ranges)
+                return f"/[{'^' if negated else ''}{members}]/"
             case syntax.RepetitionNode(inner, least, most):
                 check_size(f"a rule of {_FIELD}", most or least, REPETITIONS, "repetitions")
                 count = f"{{{least},{'' if most is None else most}}}"
@@ -80,9 +89,44 @@ class _Writer:
             case syntax.AlternativeNode(choices):
                 return f"({' | '.join(self._node(choice, in_lexeme) for choice in choices)})"
             case syntax.SequenceNode(parts) if parts:
-                parts = parts if in_lexeme else self._stretches(parts)
+                parts = parts if in_lexeme or self._by_character else self._stretches(parts)
                 return " ".join(self._node(part, in_lexeme) for part in parts)
         return '""'
+
+    def _greed_is_exact(self, flat: list[str]) -> bool:
+        """Outlines grow from nothing until they settle. One that is slow to counts as a clash."""
+        outlines = dict.fromkeys(self._rules, Outline())
+        for name in flat:
+            outlines[name] = self._outline(self._rules[name], outlines, in_lexeme=True)
+        recursive = [name for name in reversed(self._rules) if name not in self._flat]
+        for _ in range(_OUTLINING_ROUNDS):
+            before = outlines.copy()
+            for name in recursive:
+                outlines[name] = self._outline(self._rules[name], outlines, in_lexeme=False)
+            if outlines["root"].clashes or outlines == before:
+                return not outlines["root"].clashes
+        return False
+
+    def _outline(self, node: syntax.ASTNode, known: dict[str, Outline], in_lexeme: bool) -> Outline:
+        if not in_lexeme and self._is_flat(node):
+            return self._outline(node, known, in_lexeme=True).as_lexeme()
+        match node:
+            case syntax.RuleRefNode(name):
+                return known[name]
+            case syntax.LiteralNode(value):
+                characters = (Outline.of_class([(each, each)]) for each in _plain(value))
+                return reduce(Outline.then, characters, EMPTY)
+            case syntax.RegexNode("."):
+                return Outline.of_class([], negated=True)
+            case syntax.RegexNode(text):
+                return Outline.of_class(*_read_class(text))
+            case syntax.RepetitionNode(inner, least, most):
+                return self._outline(inner, known, in_lexeme).repeated(least, most)
+            case syntax.AlternativeNode(choices):
+                outlines = (self._outline(choice, known, in_lexeme) for choice in choices)
+                return reduce(Outline.otherwise, outlines)
+        parts = node.children() if in_lexeme else self._stretches(node.children())
+        return reduce(Outline.then, (self._outline(p, known, in_lexeme) for p in parts), EMPTY)
 
     def _stretches(self, parts: list[syntax.ASTNode]) -> list[syntax.ASTNode]:
         stretches: list[syntax.ASTNode] = []
@@ -150,22 +194,27 @@ def _without_unicode_escape(escape: re.Match[str]) -> str:
     return f"\\x{code:02x}" if code < 0x100 else chr(code).encode().decode()
 
 
-def _members(text: str) -> str:
-    """A character class's inside. A hyphen makes a range only between two characters."""
-    characters = [match[0] for match in re.finditer(f"{_ESCAPE.pattern}|.", text, re.DOTALL)]
-    written, at = "", 0
+def _read_class(text: str) -> tuple[list[tuple[str, str]], bool]:
+    """Its ranges, and whether it is negated. A hyphen makes a range only between two characters."""
+    negated = text.startswith("[^")
+    inside = text[2 if negated else 1 : -1]
+    characters = [match[0] for match in re.finditer(f"{_ESCAPE.pattern}|.", inside, re.DOTALL)]
+    ranges, at = [], 0
     while at < len(characters):
         is_range = characters[at + 1 : at + 2] == ["-"] and at + 2 < len(characters)
-        ends = characters[at : at + 3 : 2] if is_range else [characters[at]]
-        written += "-".join(map(_characters, ends))
-        at += 3 if is_range else 1
-    return written
+        last = at + 2 if is_range else at
+        ranges.append((_plain(characters[at]), _plain(characters[last])))
+        at = last + 1
+    return ranges, negated
 
 
-def _characters(text: str) -> str:
-    """As code points, which mean nothing special to Lark or to a regular expression."""
-    plain = _ESCAPE.sub(_unescape, text)
-    return "".join(f"\\x{{{ord(character):x}}}" for character in plain)
+def _code(character: str) -> str:
+    """A code point, which means nothing special to Lark or to a regular expression."""
+    return f"\\x{{{ord(character):x}}}"
+
+
+def _plain(text: str) -> str:
+    return _ESCAPE.sub(_unescape, text)
 
 
 def _unescape(escape: re.Match[str]) -> str:
