@@ -64,6 +64,7 @@ def admits(constraint, text):
         ({"choices": {"values": ["a", "ab"]}}, "a", "b"),
         ({"gbnf": 'root ::= word "x"\nword ::= [a-z]+'}, "abx", "ab"),
         ({"gbnf": 'root ::= "(" root ")" | [0-9]+ "1"  # Nested.'}, "((211))", "((21)"),
+        ({"gbnf": r"root ::= [a\-z]+"}, "a-z", "b"),
         ({"gbnf": SUMS}, "(1 +2)=3\n4=4 \n", "1=1"),
         ({"gbnf": LISTS}, "[ 10, ['a\\'é'] ,[]]", "[01]"),
         ({"gbnf": 'root ::= "a" root "b" | "aab" "c"'}, "aaabcb", "aaabc"),

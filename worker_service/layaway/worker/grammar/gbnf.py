@@ -32,7 +32,7 @@ _NAMED_ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
 
 def gbnf_as_lark(text: str) -> str:
     try:
-        rules = syntax.GrammarParser().parse(_ESCAPE.sub(_without_unicode_escape, text))
+        rules = syntax.GrammarParser().parse(_ESCAPE.sub(_for_the_parser, text))
         check_size(_FIELD, len(rules), RULES, "rules")
         return _Writer({name: rule.alternatives.simplify() for name, rule in rules.items()}).write()
     except RecursionError:
@@ -186,8 +186,10 @@ def _without_recursion(cited: dict[str, set[str]]) -> list[str]:
     return flat
 
 
-def _without_unicode_escape(escape: re.Match[str]) -> str:
-    """The parser drops the leading zeros of these, and with them where they end."""
+def _for_the_parser(escape: re.Match[str]) -> str:
+    """It refuses an escaped hyphen, and loses where a Unicode escape with leading zeros ends."""
+    if escape[4] == "-":
+        return r"\x2d"
     if not (digits := escape[2] or escape[3]):
         return escape[0]
     code = int(digits, 16)
