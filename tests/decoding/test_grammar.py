@@ -19,6 +19,7 @@ from tests.support.vocabulary import CHATML, ToyVocabulary, babbling, chat, reci
 
 VOCABULARY = ToyVocabulary()
 REPLIES = Replies(VOCABULARY)
+TEXT = {"type": "string"}
 PERSON = {
     "type": "object",
     "properties": {"name": {"type": "string"}, "age": {"type": "integer"}},
@@ -57,6 +58,12 @@ def admits(constraint, text):
         (schema(PERSON | {"additionalProperties": True}), '{"name": "", "age": 3, "x": 1}', "{}"),
         (schema({"allOf": [PERSON, {"required": ["x"]}]}), '{"name": "", "age": 3, "x": 1}', "{}"),
         (schema({"type": "integer", "x-guidance": {"whitespace_flexible": True}}), "1", " 1"),
+        (
+            schema({"properties": {"format": TEXT | {"format": "path"}}}),
+            '{"format": "/"}',
+            '{"format": 1}',
+        ),
+        (schema(TEXT | {"format": "uuid4"}), '"123e4567-e89b-42d3-a456-426614174000"', '"a"'),
         ({"json_object": True}, '{"a": [1, null], "b": {}}', "[1]"),
         ({"regex": r'\d+/"\n'}, '12/"\n', '٣/"\n'),
         ({"regex": "<think>a</think>"}, "<think>a</think>", ""),

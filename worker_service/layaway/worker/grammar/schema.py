@@ -20,6 +20,11 @@ _LAYOUT = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible":
 _SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
 _SCHEMA_LISTS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 _MORE_KEYS = {"additionalProperties", "patternProperties", "minProperties"}
+_STANDARD_FORMATS = (
+    *("date-time", "date", "time", "duration", "email", "idn-email", "hostname", "idn-hostname"),
+    *("ipv4", "ipv6", "uri", "uri-reference", "iri", "iri-reference", "uri-template", "uuid"),
+    *("json-pointer", "relative-json-pointer", "regex"),
+)
 
 
 def parse_schema(field: str, text: str) -> dict[str, Any]:
@@ -34,7 +39,11 @@ def parse_schema(field: str, text: str) -> dict[str, Any]:
 
 def json_rule(schema: dict[str, Any]) -> str:
     """The body of a Lark rule for JSON that is valid under the schema."""
-    return f"%json {spell_json(_closed(schema) | {'x-guidance': _LAYOUT})}"
+    schema = deepcopy(schema)
+    nodes = list(_subschemas(schema))
+    _close_objects(nodes)
+    _drop_private_formats(nodes)
+    return f"%json {spell_json(schema | {'x-guidance': _LAYOUT})}"
 
 
 def _check_bounds(field: str, schema: dict[str, Any]) -> None:
@@ -67,19 +76,25 @@ def _members(value: Any, depth: int = 1) -> Iterator[tuple[str, Any, int]]:
             yield from _members(item, depth + 1)
 
 
-def _closed(schema: dict[str, Any]) -> dict[str, Any]:
+def _close_objects(nodes: list[dict[str, Any]]) -> None:
     """Gives an object that lists its properties no others, unless it asks for them.
 
     What is valid under the result is valid under the original, and a model that can't invent
     keys ends its objects sooner. Schemas that intersect others are left alone, because there
     closing one side would forbid the keys of the other.
     """
-    schema = deepcopy(schema)
-    nodes = list(_subschemas(schema))
     if not any(map(_intersects, nodes)):
         for node in filter(_lists_all_keys, nodes):
             node["additionalProperties"] = False
-    return schema
+
+
+def _drop_private_formats(nodes: list[dict[str, Any]]) -> None:
+    """To JSON Schema, a format such as pydantic's `path` is only a note. llguidance refuses it."""
+    for node in nodes:
+        if node.get("format") in ("uuid1", "uuid3", "uuid4", "uuid5", "uuid6", "uuid7", "uuid8"):
+            node["format"] = "uuid"
+        elif node.get("format") not in _STANDARD_FORMATS:
+            node.pop("format", None)
 
 
 def _subschemas(node: Any) -> Iterator[dict[str, Any]]:
