@@ -186,6 +186,7 @@ def chained_rules(count, last):
         (schema({"type": "whole"}), "Invalid type: whole$"),
         (schema({"type": "integer", "minimum": 5, "maximum": 1}), "Unsatisfiable"),
         (schema({"type": "array", "uniqueItems": True}), "uniqueItems"),
+        (schema({"oneOf": [PERSON, {"type": "object"}]}), "use anyOf"),
         (schema({"$ref": "#"}), "no text matches it"),
         (schema({"multipleOf": 999_983}), "multipleOf 999983"),
         (chained(5000), "levels above its references"),

@@ -19,6 +19,8 @@ def explain(matcher: LLMatcher) -> str:
     error = matcher.get_error()
     if "NoExtension" in error:
         return "no text matches it"
+    if "coerce_one_of" in error:
+        return "the choices of a oneOf may overlap; use anyOf, or tell them apart with a const"
     cause = _LISTING.split(error)[0].rpartition("\nerror: ")[2]
     return " ".join(_POSITION.sub("", cause).split())[:400]
 
