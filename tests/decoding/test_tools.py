@@ -112,6 +112,14 @@ def test_a_required_call_is_valid_whatever_the_model_wants(model, choice, names)
     assert called == names
 
 
+@pytest.mark.parametrize(("more", "keys"), [({}, []), ({"additionalProperties": True}, ["x"])])
+def test_a_tool_that_lists_no_parameters_gets_none_unless_it_asks(model, more, keys):
+    parameters = {"type": "object", "title": "Time", "properties": {}, "required": []} | more
+    tools = [{"name": "time", "parameters": json.dumps(parameters)}]
+    said = model.say(model.spell(("time", '{"x": 1}')), tools=tools, parallel_tool_calls=False)
+    assert list(json.loads(said.result.tool_calls[0].arguments)) == keys
+
+
 def test_the_mode_none_reads_no_calls(model):
     result = model.say(model.spell(TIME), tool_choice={"mode": "TOOL_MODE_NONE"}).result
     assert (result.text, result.grammar) == (model.spell(TIME), pb.GRAMMAR_SOURCE_NONE)

@@ -1,6 +1,7 @@
 """The tools that one reply may call, and the grammar of its calls."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from layaway.worker.grammar.constraints import literal
 from layaway.worker.grammar.schema import json_rule
@@ -30,7 +31,16 @@ class Toolset:
             f"calls: call ({between} call)*" if self.parallel else "calls: call",
             f"call: ({choices}) {literal(call_format.closing)}",
             *(
-                f"arguments_{at}: {json_rule(tool.parameters | {'type': 'object'})}"
+                f"arguments_{at}: {json_rule(_arguments(tool))}"
                 for at, tool in enumerate(self.callable)
             ),
         ]
+
+
+def _arguments(tool: Tool) -> dict[str, Any]:
+    """An empty list of properties is how SDKs describe a function that takes no arguments."""
+    schema = tool.parameters | {"type": "object"}
+    said = {key for key, value in schema.items() if value} - {"$schema", "title", "description"}
+    if "properties" in schema and said == {"type"}:
+        return {"additionalProperties": False} | schema
+    return schema
