@@ -1,6 +1,7 @@
 """Finding devices, fitting a model to one, and learning its speed."""
 
 from dataclasses import replace
+from random import Random
 
 import psutil
 import pytest
@@ -93,3 +94,12 @@ def test_speeds_are_learned_from_steps_of_any_mix():
         learned.observe(rows, prefill, true.predict(rows, prefill))
     for shape in [(1, 0), (6, 0), (1, 500)]:
         assert learned.predict(*shape) == pytest.approx(true.predict(*shape), rel=0.1)
+
+
+def test_a_wrong_calibration_of_batching_is_unlearned_in_one_noisy_reply():
+    true, learned = Speed(0.007, 0.003, 0.002), Speed(0.001, 0.012, 0.002)
+    noise = Random(0)
+    for rows in [1] * 500 + [3] * 60:
+        learned.observe(rows, 0, true.predict(rows) * noise.uniform(0.7, 1.3))
+    for rows in (1, 3):
+        assert learned.predict(rows) == pytest.approx(true.predict(rows), rel=0.15)

@@ -3,11 +3,21 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import NDArray
+
 from layaway.worker.backends.base import Chunk, Context
 
 _PROMPT = 32
 _ROWS = 4
 _LEAST_SECONDS = 1e-7
+_LEAST_SHARE = 0.02
+_NOISE = 0.3
+"""How much one step's time strays from the mean, as a share of it."""
+_DRIFT = 0.012
+"""How much the mean moves from one step to the next, as a share of it."""
+_SPLIT_DRIFT = 0.3
+_OUTLIER = 6
 
 
 @dataclass
@@ -23,19 +33,31 @@ class Speed:
     def predict(self, rows: int, prefill: int = 0) -> float:
         return self.step + rows * self.row + prefill * self.prefill_token
 
-    def observe(self, rows: int, prefill: int, seconds: float) -> None:
-        """Each cost takes the blame for an error in proportion to its share of the prediction.
+    def __post_init__(self) -> None:
+        self._covariance = np.diag(self._scales() ** 2)
 
-        Costs stay positive, and one that no step exercises keeps its calibrated value.
+    def observe(self, rows: int, prefill: int, seconds: float) -> None:
+        """A Kalman filter over the three costs.
+
+        Steps of one size say nothing of how the cost divides, and leave that as it was; the first
+        few of another size settle it.
         """
+        costs = np.array([self.step, self.row, self.prefill_token])
+        shape = np.array([1, rows, prefill], np.float64)
         predicted = self.predict(rows, prefill)
-        rate = min(0.5, max(0.05, predicted))  # A long step is more evidence than a short one.
-        blame = rate * (min(seconds / predicted, 6) - 1) / predicted
-        self.step = max(_LEAST_SECONDS, self.step * (1 + blame * self.step))
-        self.row = max(_LEAST_SECONDS, self.row * (1 + blame * rows * self.row))
-        self.prefill_token = max(
-            _LEAST_SECONDS, self.prefill_token * (1 + blame * prefill * self.prefill_token)
-        )
+        # Mostly a device slows down or speeds up as a whole.
+        drift = np.outer(costs, costs) + np.diag((_SPLIT_DRIFT * self._scales()) ** 2)
+        covariance = self._covariance + _DRIFT**2 * drift
+        leverage = covariance @ shape
+        gain = leverage / (shape @ leverage + (_NOISE * predicted) ** 2)
+        costs += gain * (min(seconds, _OUTLIER * predicted) - predicted)
+        self._covariance = covariance - np.outer(gain, leverage)
+        least = np.maximum(_LEAST_SHARE * self._scales(), _LEAST_SECONDS)
+        self.step, self.row, self.prefill_token = np.maximum(costs, least).tolist()
+
+    def _scales(self) -> NDArray[np.float64]:
+        """How large each cost could well be."""
+        return np.array([self.predict(1), self.predict(1) / 2, self.prefill_token])
 
 
 def calibrate(context: Context, encoder: bool, clock: Callable[[], float]) -> Speed:
