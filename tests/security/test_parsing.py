@@ -11,7 +11,7 @@ from layaway.shared.limits import MESSAGE_FIELDS
 from layaway.shared.parsing import parse
 from layaway.v1 import generation_pb2 as pb
 from tests.support.calls import refused
-from tests.support.keyed import USER, bearer
+from tests.support.keyed import USER, bearer, http
 
 EMPTY_MESSAGE = pb.GenerateRequest(messages=[{}]).SerializeToString()
 PADDING = pb.GenerateRequest(prompt="a" * MESSAGE_FIELDS).SerializeToString()
@@ -25,6 +25,17 @@ def send(fleet, data, key):
 def test_a_flood_of_empty_entries_is_refused_unparsed(fleet):
     with refused("INVALID_ARGUMENT", f"the limit is {MESSAGE_FIELDS}"):
         send(fleet, EMPTY_MESSAGE * (MESSAGE_FIELDS + 1), USER)
+
+
+def test_a_flood_of_json_objects_is_refused_but_the_same_as_text_is_not(fleet):
+    def post(**body):
+        return http(fleet.router, "POST", "/tokenize", bearer(USER), json={"content": "a"} | body)
+
+    flood = [{}] * MESSAGE_FIELDS
+    refusal = post(model="script", unknown=flood)
+    assert refusal.status_code == 400
+    assert f"the limit is {MESSAGE_FIELDS}" in refusal.json()["error"]["message"]
+    assert post(model="script", unknown=f'\\" {flood}').status_code == 200
 
 
 def test_the_key_is_checked_before_the_request_is_parsed(fleet):

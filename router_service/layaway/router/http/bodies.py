@@ -2,7 +2,9 @@
 
 import codecs
 import json
+import re
 from collections.abc import Mapping
+from itertools import islice
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -22,6 +24,8 @@ Inputs = (
     | Annotated[list[str | TokenIds], Field(max_length=limits.EMBED_INPUTS, fail_fast=True)]
 )
 """One text or list of tokens, or several."""
+
+_STRING_OR_OPENING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[{\[]', re.DOTALL)
 
 
 class Body(BaseModel):
@@ -45,6 +49,7 @@ class Body(BaseModel):
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
+        _check_entries(body)
         try:
             data = from_json(body.removeprefix(codecs.BOM_UTF8))
         except ValueError as error:
@@ -66,6 +71,13 @@ def split_inputs(inputs: Inputs) -> list[str | list[int]]:
 
 def json_text(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
+
+
+def _check_entries(body: bytes) -> None:
+    """Parsed, an empty object takes twenty times the room that it has in the body."""
+    limit = limits.MESSAGE_FIELDS
+    if len(body) > limit and any(islice(_STRING_OR_OPENING.finditer(body), limit, None)):
+        raise BadRequest(f"the body has too many strings, objects and arrays; the limit is {limit}")
 
 
 def _explain(fault: ErrorDetails, data: Any) -> BadRequest:
