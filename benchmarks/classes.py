@@ -66,10 +66,10 @@ def _burst(router: Process, salt: str, order: int) -> float:
 
 
 def main() -> None:
-    alone = {"slots": _SLOTS, "ctx": 512, "preload": True, "share_cores": False}
+    settings = {"slots": _SLOTS, "ctx": 512, "preload": True, "share_cores": False}
     with (
         tempfile.TemporaryDirectory() as folder,
-        Process(folder, "worker", model_path(), **alone) as worker,
+        Process(folder, "worker", model_path(), **settings) as worker,
         Process(folder, "scorer") as scorer,
         Process(folder, "router", worker=[worker.address], scorer=scorer.address) as knowing,
         Process(folder, "router", worker=[worker.address]) as blind,
@@ -78,7 +78,8 @@ def main() -> None:
             {
                 "with classes": lambda number: _burst(knowing, f"with {number}", number),
                 "without": lambda number: _burst(blind, f"without {number}", number),
-            }
+            },
+            rounds=2,
         )
     print_table(
         f"A burst of {len(QUESTIONS)} questions and {len(TASKS)} writing tasks on {_SLOTS} slots, "
