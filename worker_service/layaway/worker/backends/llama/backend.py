@@ -59,6 +59,10 @@ class LlamaBackend:
             fitted = fit(facts, self._file.layers, memory, cells, self._file.layers + 1)
             return self._open(self._map(), fitted)
 
+        if fetch(settings.source, settings.quant) != self._file:
+            raise FailedPrecondition(
+                f"{self._file.path} has changed since it was loaded; unload it"
+            )
         memory = min(memory, self._device.free_bytes() - GPU_WORKSPACE_BYTES)
         fitted = fit(facts, self._file.layers, memory, cells, settings.gpu_layers)
         if fitted.gpu_layers == 0 != settings.gpu_layers:
