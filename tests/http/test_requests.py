@@ -65,10 +65,16 @@ def test_developer_means_system_and_our_own_reply_can_be_sent_back(http):
         ({"guided_regex": "b{3}"}, "bbb"),
         ({"guided_choice": ["cc"]}, "cc"),
         ({"model": "toy", "json_schema": {"const": 7}}, "7"),
+        ({"model": "toy", "response_format": {"json_schema": {"schema": {"const": 7}}}}, "7"),
     ],
 )
 def test_the_extra_fields_of_other_servers_take_effect(http, fields, text):
     assert chat(http, **{"model": "dice"} | fields)["content"] == text
+
+
+def test_a_json_object_with_an_empty_schema_is_still_an_object(http):
+    wanted = {"type": "json_object", "schema": {}}
+    assert chat(http, messages=user("say(7)"), response_format=wanted)["content"][0] == "{"
 
 
 def test_ignore_eos_runs_past_the_end(http):

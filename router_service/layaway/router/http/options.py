@@ -35,17 +35,17 @@ class NamedSchema(Body):
 
 
 class ResponseFormat(NamedSchema):
-    type: Literal["text", "json_object", "json_schema"] = "text"
+    type: Literal["text", "json_object", "json_schema"] | None = None
     json_schema: NamedSchema = NamedSchema()
 
     def to_constraint(self) -> pb.Constraint | None:
         schema = self.value if self.json_schema.value is None else self.json_schema.value
-        if self.type == "text":
+        if self.type == "text" or (self.type is None and schema is None):
             return None
+        if self.type == "json_object" and not schema:
+            return pb.Constraint(json_object=True)
         if schema is not None:
             return pb.Constraint(json_schema=json_text(schema))
-        if self.type == "json_object":
-            return pb.Constraint(json_object=True)
         raise BadRequest("response_format.json_schema.schema is required", "response_format")
 
 
