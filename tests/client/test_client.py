@@ -117,6 +117,14 @@ def test_a_state_larger_than_a_message_part_is_saved_and_restored(connect):
     assert client.generate(chat, max_tokens=1).usage.reused_tokens >= restored.tokens - 1 > 0
 
 
+def test_a_state_is_any_kind_of_bytes_and_nothing_else(connect):
+    client = connect()
+    client.generate("say(x)", session="kinds")
+    assert client.restore_state(bytearray(client.save_state("kinds"))).tokens > 0
+    with pytest.raises(InvalidArgument, match="bytes from save_state, not a str"):
+        client.restore_state("kinds")
+
+
 def test_only_an_operator_changes_a_models_state(connect):
     client = connect()
     steps = (client.unload, client.load, client.activate, client.deactivate)

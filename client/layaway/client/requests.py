@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, Literal, TypeAlias, TypedDict, Unpack
 
 from layaway.shared import limits
@@ -130,11 +131,16 @@ def clear_request(session: str | None, model: str) -> pb.ClearStateRequest:
 
 
 def restore_parts(state: bytes, first: pb.RestoreStateRequest) -> Iterator[pb.RestoreStateRequest]:
+    """Fails at once: gRPC turns an error inside the iterator into a cancellation."""
+    try:
+        data = memoryview(state)
+    except TypeError:
+        kind = type(state).__name__
+        raise InvalidArgument(f"state must be the bytes from save_state, not a {kind}") from None
     size = limits.STATE_CHUNK_BYTES
-    first.data = state[:size]
-    yield first
-    for start in range(size, len(state), size):
-        yield pb.RestoreStateRequest(data=state[start : start + size])
+    first.data = bytes(data[:size])
+    starts = range(size, len(data), size)
+    return chain([first], (pb.RestoreStateRequest(data=bytes(data[i : i + size])) for i in starts))
 
 
 def _option(name: str, value: Any) -> pb.GenerateRequest:
