@@ -61,6 +61,10 @@ def test_saving_never_overwrites_another_kind_of_file(layaway, tmp_path):
     assert (tmp_path / "notes").read_text() == "mine"
 
 
+def test_saving_under_an_unknown_users_home_is_an_ordinary_error(layaway):
+    assert "can't write" in layaway("chat", input="/save ~nobody-at-all/x\n", code=2).stderr
+
+
 def test_at_a_terminal_ctrl_c_stops_the_reply_and_errors_dont_end_the_chat(environment, client):
     ours, theirs = pty.openpty()
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)

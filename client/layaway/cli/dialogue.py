@@ -1,6 +1,7 @@
 """A conversation at the terminal: the prompt, its commands, and replies as they stream."""
 
 import contextlib
+import os
 import re
 import signal
 import sys
@@ -99,7 +100,8 @@ class Dialogue:
         return line
 
     def _obey(self, command: str, argument: str | None) -> None:
-        path = Path(argument).expanduser() if argument else self._file
+        # Path.expanduser raises for an unknown user.
+        path = Path(os.path.expanduser(argument)) if argument else self._file  # noqa: PTH111
         if command in ("help", "?"):
             note(_HELP)
         elif command == "clear":
