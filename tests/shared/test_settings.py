@@ -51,6 +51,12 @@ def test_a_file_reads_the_same_however_it_was_saved(read, tmp_path, encoding, ma
     assert loaded.models["qwen2.5"].chat_template == "one\ntwo"
 
 
+def test_relative_paths_start_from_the_files_folder_and_hub_ids_stay(read, tmp_path):
+    loaded = read("classifier = 'tier.npz'\ntls_cert = 'c'\ntls_key = 'k'\nlaya = 'owner/repo'")
+    assert (loaded.classifier, loaded.tls_cert) == (tmp_path / "tier.npz", tmp_path / "c")
+    assert loaded.laya == "owner/repo"
+
+
 def test_no_break_spaces_count_as_spaces_outside_strings(read):
     assert read("\u00a0name\u00a0=\u00a0'a\u00a0b'").name == "a\u00a0b"
 
