@@ -46,6 +46,10 @@ def test_other_spellings_mean_the_same_as_the_plain_form(http, fields):
     assert chat(http, **fields) == chat(http)
 
 
+def test_null_content_is_an_empty_turn(http):
+    assert chat(http, messages=user(None)) == chat(http, messages=user(""))
+
+
 def test_developer_means_system_and_our_own_reply_can_be_sent_back(http):
     reply = chat(http)
     plain = {"role": "assistant", "content": reply["content"]}
@@ -91,6 +95,8 @@ def test_ignore_eos_runs_past_the_end(http):
         ({"messages": [{"content": "x"}]}, "messages[0].role", "is required"),
         ({"messages": [{"role": "king"}]}, "messages[0].role", '"king"'),
         ({"messages": user([IMAGE])}, "messages[0].content[0].type", 'only text, not "image_url"'),
+        ({"messages": [{"role": "user", "text": "x"}]}, "messages[0]", "needs content"),
+        ({"messages": user([{"image_url": {}}])}, "messages[0].content[0].text", "is required"),
         ({"temperature": "warm"}, "temperature", '"warm"'),
         ({"temperature": float("nan")}, "temperature", "finite"),
         ({"max_tokens": 1 << 40}, "max_tokens", "2147483648"),

@@ -1,8 +1,14 @@
 """OpenAI's messages and tools, as ours."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasChoices, Field, field_validator
+from pydantic import (
+    AliasChoices,
+    Field,
+    ModelWrapValidatorHandler,
+    field_validator,
+    model_validator,
+)
 
 from layaway.router.http.bodies import Body, json_text
 from layaway.router.http.errors import BadRequest
@@ -19,7 +25,7 @@ _MODES = {
 
 class Part(Body):
     type: str = "text"
-    text: str = Field("", validation_alias=AliasChoices("text", "refusal"))
+    text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
     @field_validator("type")
     @classmethod
@@ -69,6 +75,15 @@ class Message(Body):
     tool_calls: Annotated[list[Tool], Field(fail_fast=True)] = []
     tool_call_id: str = ""
     reasoning: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _check_content(cls, data: Any, read: ModelWrapValidatorHandler[Self]) -> Self:
+        """Text under a misspelt key would otherwise be answered as an empty turn."""
+        message = read(data)
+        if message.role in ("system", "developer", "user") and "content" not in data:
+            raise ValueError(f"a {message.role} message needs content")
+        return message
 
     def to_message(self) -> pb.Message:
         content = self.content
