@@ -96,6 +96,12 @@ def test_a_batch_returns_each_failure_in_its_place(connect):
     assert isinstance(bad, NotFound)
 
 
+def test_a_string_in_place_of_a_list_is_one_entry_and_not_its_letters(connect):
+    client = connect()
+    assert [reply.text for reply in client.batch("say(x)")] == ["x"]
+    assert client.generate("Hi", choices="yes").text == "yes"
+
+
 def test_tokens_templates_scores_and_vectors(connect):
     client = connect()
     assert client.detokenize(client.tokenize("héllo")) == "héllo"

@@ -79,7 +79,7 @@ class AsyncClient:
     async def batch(
         self, inputs: Iterable[Input], **options: Unpack[Options]
     ) -> list[Reply | LayawayError]:
-        request = pb.GenerateBatchRequest(requests=[build_request(i, **options) for i in inputs])
+        request = requests.batch_request(inputs, **options)
         return batch_outcomes(await self._call(self._stub.GenerateBatch, request))
 
     async def route(self, input: Input, **options: Unpack[Options]) -> Route:

@@ -81,7 +81,7 @@ class Client:
         self, inputs: Iterable[Input], **options: Unpack[Options]
     ) -> list[Reply | LayawayError]:
         """Several replies at once, in order. One that fails is returned as its error."""
-        request = pb.GenerateBatchRequest(requests=[build_request(i, **options) for i in inputs])
+        request = requests.batch_request(inputs, **options)
         return batch_outcomes(self._call(self._stub.GenerateBatch, request))
 
     def route(self, input: Input, **options: Unpack[Options]) -> Route:

@@ -1,7 +1,7 @@
 """Builds requests from plain Python values."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, Literal, TypeAlias, TypedDict, Unpack
@@ -112,6 +112,11 @@ def to_messages(messages: Messages) -> list[pb.Message]:
         raise InvalidArgument(f"messages: {error}") from None
 
 
+def batch_request(inputs: Iterable[Input], **options: Unpack[Options]) -> pb.GenerateBatchRequest:
+    each = [inputs] if isinstance(inputs, str) else inputs
+    return pb.GenerateBatchRequest(requests=[build_request(input, **options) for input in each])
+
+
 def embed_request(texts: str | Sequence[Text], model: str, device: str) -> pb.EmbedRequest:
     inputs = [_input(text) for text in ([texts] if isinstance(texts, str) else texts)]
     return pb.EmbedRequest(model=model, inputs=inputs, device=device)
@@ -144,9 +149,9 @@ def restore_parts(state: bytes, first: pb.RestoreStateRequest) -> Iterator[pb.Re
 
 
 def _option(name: str, value: Any) -> pb.GenerateRequest:
-    if name == "stop" and isinstance(value, str):
+    if name in ("stop", "choices") and isinstance(value, str):
         value = [value]
-    elif name == "json_schema":
+    if name == "json_schema":
         value = _json_text(value)
     elif name == "choices":
         value = pb.Choices(values=value)
