@@ -71,6 +71,12 @@ def test_an_error_is_one_line_and_an_exit_code(layaway, arguments, code, message
     assert message in line
 
 
+@pytest.mark.parametrize("command", [["status"], ["chat", "Hi"]])
+def test_a_failed_handshake_is_one_line_too(layaway, command):
+    [line] = layaway(*command, "--tls", code=3).stderr.splitlines()
+    assert "TLS failed" in line
+
+
 def test_with_no_server_it_says_how_to_start_one(layaway):
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))

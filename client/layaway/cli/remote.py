@@ -1,5 +1,6 @@
 """The options of the commands that call a router."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -41,6 +42,8 @@ def with_connection(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def connect(connection: dict[str, Any], timeout: float | None = None) -> "Client":
+    # gRPC would log a failed handshake beside our own line about it.
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     # Loading gRPC would slow every other command.
     from layaway.client import Client
 
