@@ -61,6 +61,12 @@ def test_saving_never_overwrites_another_kind_of_file(layaway, tmp_path):
     assert (tmp_path / "notes").read_text() == "mine"
 
 
+def test_an_empty_file_can_be_saved_to(layaway, tmp_path):
+    (tmp_path / "empty").touch()
+    layaway("chat", "--save=empty", "say(x)")
+    assert json.loads((tmp_path / "empty").read_text())["messages"][-1]["content"] == "x"
+
+
 def test_saving_under_an_unknown_users_home_is_an_ordinary_error(layaway):
     assert "can't write" in layaway("chat", input="/save ~nobody-at-all/x\n", code=2).stderr
 

@@ -75,7 +75,9 @@ class Conversation:
 def check_target(path: Path) -> None:
     """Refuses, before anything is said, a file that can't be written or is something else."""
     if path.exists():
-        _read(path)
+        # mktemp leaves an empty file, which holds nothing to lose.
+        if not path.is_file() or path.stat().st_size:
+            _read(path)
     elif not os.access(path.parent, os.W_OK):
         raise ConfigurationError(f"can't write {path}: its folder is missing or read-only")
 
