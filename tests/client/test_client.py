@@ -214,3 +214,18 @@ def test_mistakes_are_refused_before_anything_is_sent():
         build_request("Hi", regex="a", choices=["a"])
     with pytest.raises(ConfigurationError, match="gRPC port"):
         Client("http://127.0.0.1:1")
+
+
+@pytest.mark.parametrize(
+    ("input", "options", "message"),
+    [
+        ({"role": "user", "content": "Hi"}, {}, "messages: give a list of turns"),
+        ([{"role": "user", "content": [{"text": "Hi"}]}], {}, "messages: give a list of turns"),
+        (Raw([-1]), {}, "token_ids: .*-1"),
+        (Raw("\ud83d"), {}, "prompt: "),
+        ("Hi", {"tools": [{"type": "function", "function": {}}]}, "tools: each needs its name"),
+    ],
+)
+def test_an_input_of_the_wrong_shape_is_named(input, options, message):
+    with pytest.raises(InvalidArgument, match=message):
+        build_request(input, **options)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, Literal, TypeAlias, TypedDict, Unpack
@@ -93,23 +94,21 @@ def build_request(input: Input, **options: Unpack[Options]) -> pb.GenerateReques
     elif not isinstance(input, Raw):
         request.messages.extend(to_messages(input))
     elif isinstance(input.prompt, str):
-        request.prompt = input.prompt
+        with _naming("prompt"):
+            request.prompt = input.prompt
     else:
-        request.token_ids.extend(input.prompt)
+        with _naming("token_ids"):
+            request.token_ids.extend(input.prompt)
     for name, value in given.items():
-        try:
+        with _naming(name):
             request.MergeFrom(_option(name, value))
-        except (TypeError, ValueError) as error:
-            raise InvalidArgument(f"{name}: {error}") from None
     return request
 
 
 def to_messages(messages: Messages) -> list[pb.Message]:
     turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
-    try:
+    with _naming("messages"):
         return [turn if isinstance(turn, pb.Message) else _message(turn) for turn in turns]
-    except (TypeError, ValueError, AttributeError) as error:
-        raise InvalidArgument(f"messages: {error}") from None
 
 
 def batch_request(inputs: Iterable[Input], **options: Unpack[Options]) -> pb.GenerateBatchRequest:
@@ -148,6 +147,15 @@ def restore_parts(state: bytes, first: pb.RestoreStateRequest) -> Iterator[pb.Re
     return chain([first], (pb.RestoreStateRequest(data=bytes(data[i : i + size])) for i in starts))
 
 
+@contextmanager
+def _naming(field: str) -> Iterator[None]:
+    """Protobuf's own errors don't say which field they are about."""
+    try:
+        yield
+    except (TypeError, ValueError, AttributeError) as error:
+        raise InvalidArgument(f"{field}: {error}") from None
+
+
 def _option(name: str, value: Any) -> pb.GenerateRequest:
     if name in ("stop", "choices") and isinstance(value, str):
         value = [value]
@@ -156,7 +164,7 @@ def _option(name: str, value: Any) -> pb.GenerateRequest:
     elif name == "choices":
         value = pb.Choices(values=value)
     elif name == "tools":
-        value = [tool if isinstance(tool, pb.Tool) else _tool(**tool) for tool in value]
+        value = [tool if isinstance(tool, pb.Tool) else _tool(tool) for tool in value]
     elif name == "tool_choice":
         is_mode = value in _TOOL_MODES
         value = pb.ToolChoice(mode=_TOOL_MODES[value]) if is_mode else pb.ToolChoice(name=value)
@@ -169,11 +177,16 @@ def _option(name: str, value: Any) -> pb.GenerateRequest:
 
 
 def _message(fields: Mapping[str, Any]) -> pb.Message:
+    if not isinstance(fields, Mapping) or not isinstance(fields.get("content") or "", str):
+        raise TypeError('give a list of turns such as {"role": "user", "content": "Hi"}')
     return pb.Message(**fields)
 
 
-def _tool(name: str, description: str = "", parameters: Any = "") -> pb.Tool:
-    return pb.Tool(name=name, description=description, parameters=_json_text(parameters))
+def _tool(fields: Mapping[str, Any]) -> pb.Tool:
+    if "name" not in fields:
+        raise TypeError("each needs its name, description and parameters at the top level")
+    given: dict[str, Any] = {**fields, "parameters": _json_text(fields.get("parameters", ""))}
+    return pb.Tool(**given)
 
 
 def _input(text: Text) -> pb.Input:
