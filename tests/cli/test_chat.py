@@ -41,6 +41,10 @@ def test_a_prompt_can_be_piped_in_and_a_narrow_encoding_is_survived(layaway):
     assert (done.stdout, done.stderr) == ("a\n?\n", "")
 
 
+def test_a_backslash_joins_lines_and_at_the_end_of_the_input_loses_none(layaway):
+    assert layaway("chat", "-q", input="say(a\\\nb)\nsay(c) C:\\").stdout == "a\nb\nc\n"
+
+
 def test_a_resumed_conversation_goes_on_as_an_unbroken_one_would(layaway, client, tmp_path):
     chat = ("chat", "--max-tokens=8")
     unbroken = layaway(*chat, "--system=Be brief", input="one\ntwo\n").stdout.splitlines()

@@ -96,7 +96,10 @@ class Dialogue:
     def _read(self) -> str:
         line = input("> " if self._interactive else "")
         while line.endswith("\\"):
-            line = line[:-1] + "\n" + input(". " if self._interactive else "")
+            try:
+                line = line[:-1] + "\n" + input(". " if self._interactive else "")
+            except EOFError:
+                break
         return line
 
     def _obey(self, command: str, argument: str | None) -> None:
