@@ -49,6 +49,8 @@ RUN --mount=from=wheel,source=/wheel,target=/wheel pip install "$(ls /wheel/*.wh
 FROM ${CUDA_BUILD_IMAGE} AS build-cuda
 ARG CPU_FEATURES
 ARG CUDA_ARCHITECTURES="75;80;86;89;90;120"
+# Ubuntu's Python brings tzdata, which would ask for a time zone.
+ARG DEBIAN_FRONTEND=noninteractive
 ENV PATH=/opt/layaway/bin:$PATH PIP_NO_CACHE_DIR=1
 RUN apt-get update && apt-get install -y --no-install-recommends python3-venv \
     && python3 -m venv /opt/layaway
@@ -89,6 +91,7 @@ USER 10001
 ENTRYPOINT ["layaway", "worker"]
 
 FROM ${CUDA_IMAGE} AS worker-cuda
+ARG DEBIAN_FRONTEND=noninteractive
 RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates libgomp1 python3 \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 10001 --no-create-home --home-dir /tmp layaway \
