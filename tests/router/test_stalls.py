@@ -39,6 +39,18 @@ LONG_PREFILL = {"speed": {"prefill_token_seconds": 0.1}, "work": [{"prefill_toke
             14,
             id="a forgotten reply",
         ),
+        pytest.param(
+            lambda t: status(steps=t, work=[*RUNNING, pb.Work(request_id="r")]),
+            {"lease_tokens": lambda t: 1},
+            None,
+            id="a preempted member of a batch",
+        ),
+        pytest.param(
+            lambda t: status(steps=t, work=RUNNING, loading=t < 50),
+            {"lease_tokens": lambda t: max(1, t - 51)},
+            None,
+            id="a reply that another model's load held up",
+        ),
         pytest.param(lambda t: status(t, loading=True), {}, None, id="a long download"),
         pytest.param(lambda t: status(t, **LONG_PREFILL), {}, None, id="a slow device's prefill"),
         pytest.param(lambda t: status(steps=t), {}, None, id="a wait behind others"),

@@ -41,7 +41,7 @@ class StallDetector:
         steps = sum(model.steps for model in models)
         if loading or not slotted or steps != self._steps:
             self._steps, self._stepped_at = steps, self._now
-        self._track(slotted)
+        self._track(() if loading else slotted)
         if loading:
             return None
 
@@ -56,12 +56,10 @@ class StallDetector:
 
     def _track(self, leases: Sequence[Lease]) -> None:
         """Times the replies that should get a token from every step."""
-        decoding = {
-            work.request_id
-            for model in self._status.models
-            for work in model.work
-            if work.running and not work.prefill_tokens
-        }
+        work = [each for model in self._status.models for each in model.work]
+        # The members of a batch share an id, so one that waits excuses them all.
+        waiting = {each.request_id for each in work if each.prefill_tokens or not each.running}
+        decoding = {each.request_id for each in work} - waiting
         before, self._progress = self._progress, {}
         for lease in leases:
             if lease.generated_tokens and lease.job.request_id in decoding:
