@@ -130,3 +130,13 @@ def test_a_broken_model_or_worker_gets_a_clear_error_and_the_rest_serve_on(tmp_p
         with refused("FAILED_PRECONDITION", "worker cpu can't start", "nowhere"):
             reply(server.stub)
         assert not children(server)
+
+
+def test_a_worker_that_was_short_of_memory_is_asked_again_once_it_has_exited(tmp_path):
+    settings = {"models": {"m": scripted(weight_bytes=2 << 20)}, "memory_budget": 1 << 20}
+    with Process(tmp_path, "serve", idle_unload=0.2, **settings) as server:
+        for _ in range(2):
+            # These are the worker's words, so each request has started it.
+            with refused("FAILED_PRECONDITION", "raise --memory-budget"):
+                reply(server.stub)
+            wait_until(lambda: not children(server) and health(server, "cpu") == "stopped")

@@ -16,7 +16,8 @@ _CAPABILITIES = {
 
 def update_view(view: WorkerView, status: worker_pb2.WorkerStatus, now: float) -> None:
     view.device, view.description = status.device, status.description
-    budget = status.memory_budget_bytes
+    # A budget comes from the memory that was free at the start, so it ends with its process.
+    budget = status.memory_budget_bytes if status.pid else 0
     view.report({model.name: _offer(model, budget) for model in status.models}, now)
     for model in view.standings.keys() - view.offers.keys():
         del view.standings[model]
