@@ -1,5 +1,6 @@
 """`layaway serve` and its children."""
 
+import os
 import signal
 from contextlib import suppress
 
@@ -13,7 +14,7 @@ from layaway.v1 import router_pb2
 from tests.support.calls import greedy, refused, reply, save, together
 from tests.support.routing import PINNED, Streamed, child, health, status, summary, until_token
 from tests.support.scripted import scripted
-from tests.support.stack import Process, wait_until
+from tests.support.stack import ROOT, Process, wait_until
 
 MODELS = {"m": scripted(step_seconds=0.005)}
 
@@ -140,3 +141,10 @@ def test_a_worker_that_was_short_of_memory_is_asked_again_once_it_has_exited(tmp
             with refused("FAILED_PRECONDITION", "raise --memory-budget"):
                 reply(server.stub)
             wait_until(lambda: not children(server) and health(server, "cpu") == "stopped")
+
+
+def test_a_child_starts_though_a_library_prints_as_it_is_imported(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("print('a banner', flush=True)")
+    env = {"PYTHONPATH": f"{tmp_path}{os.pathsep}{ROOT}"}
+    with Process(tmp_path, "serve", models=MODELS, env=env) as server:
+        assert reply(server.stub).usage.completion_tokens == 12

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import secrets
 import signal
 import subprocess
@@ -16,6 +17,7 @@ from layaway.shared.errors import FailedPrecondition, Unavailable
 from layaway.shared.settings import Settings
 
 _HOST = "127.0.0.1"
+_ANSWER = re.compile(rb'\{"(?:grpc_port|error)": .*\n')
 _PRIVATE: dict[str, Any] = {
     "host": _HOST,
     "grpc_port": 0,
@@ -63,7 +65,7 @@ class Child:
             if frozen >= self._settings.stall_timeout:
                 raise Unavailable("it was suspended as it started")
         line = answering.result()
-        if not line.endswith(b"\n"):
+        if not line:
             raise Unavailable(f"it {await self.stop(grace=1)} as it started; see the log")
         answer = json.loads(line)
         if "error" in answer:
@@ -97,7 +99,10 @@ class Child:
         with suppress(OSError, ValueError):
             while unsent:
                 unsent = unsent[self._process.stdin.write(unsent) :]
-            return self._process.stdout.readline()
+            # Whatever prints while the child imports its modules comes before the answer.
+            for line in self._process.stdout:
+                if answer := _ANSWER.search(line):
+                    return answer[0]
         return b""
 
     def _frozen(self) -> bool:
