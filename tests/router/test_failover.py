@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks import faults
 from layaway.v1 import generation_pb2 as pb
-from tests.support.calls import greedy, refused, reply
+from tests.support.calls import greedy, refused, reply, save
 from tests.support.routing import (
     Streamed,
     child,
@@ -159,6 +159,21 @@ def test_remote_workers_that_fail_freeze_and_die_are_left_and_taken_back(tmp_pat
         a.start()
         recover()
         assert router.metric("layaway_router_failovers_total", cause="died") == 2
+
+
+def test_saving_a_session_whose_worker_is_down_says_so_and_gives_no_older_copy(tmp_path):
+    a, b = (worker(tmp_path, name, {"m": scripted()}) for name in "ab")
+    with fleet(tmp_path, [a, b]) as router:
+        reply(router.stub, "A long opening. " * 20, session="s", device="a")
+        reply(b.stub, "A long opening. ", session="s")
+        # Any ClearState returns with the router's view of every worker up to date.
+        router.stub.ClearState(pb.ClearStateRequest(session="another"))
+        a.stop(signal.SIGKILL)
+        wait_until(lambda: not summary(router, "a").pid)
+        with refused("UNAVAILABLE", "worker a is down"):
+            save(router.stub, "m", "s")
+        with refused("NOT_FOUND"):
+            save(router.stub, "m", "another")
 
 
 def test_no_reply_is_lost_or_altered_by_kills_and_freezes_under_load(tmp_path):

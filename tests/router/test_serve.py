@@ -148,3 +148,13 @@ def test_a_child_starts_though_a_library_prints_as_it_is_imported(tmp_path):
     env = {"PYTHONPATH": f"{tmp_path}{os.pathsep}{ROOT}"}
     with Process(tmp_path, "serve", models=MODELS, env=env) as server:
         assert reply(server.stub).usage.completion_tokens == 12
+
+
+def test_after_a_restart_a_sessions_latest_turn_is_saved_and_not_an_older_copy(tmp_path):
+    opening = "A long opening. " * 20
+    for device, text in ((PINNED, opening), ("cpu", opening * 2)):
+        with Process(tmp_path, "serve", models=MODELS, device=[device]) as server:
+            reply(server.stub, text, session="s")
+            latest = save(server.stub, "m", "s")
+    with Process(tmp_path, "serve", models=MODELS, device=[PINNED, "cpu"]) as server:
+        assert len(save(server.stub, "m", "s")) == len(latest)

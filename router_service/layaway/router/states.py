@@ -11,6 +11,7 @@ from layaway.router.fleet import moves
 from layaway.router.fleet.fleet import Fleet
 from layaway.router.fleet.link import Link
 from layaway.router.fleet.local import LocalWorker
+from layaway.router.fleet.remote import RemoteWorker
 from layaway.router.fleet.worker import Worker
 from layaway.router.placement.facts import Job
 from layaway.router.placement.filters import check_possible
@@ -192,19 +193,34 @@ class States:
         model = "" if model == "auto" else model
         await self._check_model(model)
 
+        def tokens(name: str, worker: Worker) -> int:
+            held = worker.view.standings[name].holdings.session(session)
+            return held.tokens if held else 0
+
         def likelihood(place: tuple[str, Worker]) -> tuple[bool, int, bool]:
             name, worker = place
-            held = worker.view.standings[name].holdings.session(session)
             at_home = self._homes.get((name, session)) == worker.name
-            return at_home, held.tokens if held else 0, worker.link is not None
+            return at_home, tokens(name, worker), worker.link is not None
 
+        # A remote worker that went down with the session is listed, so that the error names it.
         places = [
             (name, worker)
             for worker in self._fleet.workers
             for name in worker.view.offers
-            if model in ("", name) and self._may_hold(worker)
+            if model in ("", name)
+            if self._may_hold(worker) or (isinstance(worker, RemoteWorker) and tokens(name, worker))
         ]
-        return sorted(places, key=likelihood, reverse=True)
+        if not any((name, session) in self._homes for name, _ in places):
+            await asyncio.gather(*(self._hear_from(worker) for _, worker in places))
+        places.sort(key=likelihood, reverse=True)
+        # A copy that is shorter than the likeliest is an older turn.
+        return [place for place in places if not 0 < tokens(*place) < tokens(*places[0])]
+
+    async def _hear_from(self, worker: Worker) -> None:
+        """What a local worker has on disk is unknown until it has run once."""
+        if not worker.status.instance:
+            with suppress(LayawayError):
+                await worker.connect()
 
     def _may_hold(self, worker: Worker) -> bool:
         """A local worker with no process may have state on disk, and is started to reach it."""
