@@ -2,7 +2,7 @@ import pytest
 
 from layaway.router.checks import check_router, check_serve
 from layaway.router.fleet import devices
-from layaway.router.fleet.devices import CoreShare, LocalDevice, share_cores
+from layaway.router.fleet.devices import CoreShare, LocalDevice, laya_threads, share_cores
 from layaway.router.placement import rules
 from layaway.shared.errors import ConfigurationError
 from layaway.shared.settings.loading import load_settings
@@ -91,3 +91,11 @@ def test_workers_spin_only_on_cores_of_their_own(monkeypatch, given, budget, thr
     pins = {"cpu@0": [0], "cpu@0-1": [0, 1], "cpu@1-3": [1, 2, 3], "cpu@0-3": [0, 1, 2, 3]}
     monkeypatch.setattr(devices, "pinned_cores", pins.get)
     assert list(share_cores(given, budget, 8, threads).values()) == [CoreShare(*s) for s in shares]
+
+
+@pytest.mark.parametrize(
+    ("workers", "cores", "threads"),
+    [([], 6, 6), ([1], 8, 7), ([1, 7], 8, 4), ([1], 1, 1), ([1], 64, 8)],
+)
+def test_laya_gets_the_cores_that_workers_leave_or_else_half(workers, cores, threads):
+    assert laya_threads([CoreShare(count, True) for count in workers], cores) == threads

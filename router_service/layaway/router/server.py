@@ -77,7 +77,7 @@ class Router(Service):
         if settings.scorer:
             self._scorer = RemoteScorer(settings.scorer, settings)
         elif local is not None:
-            self._scorer = LocalScorer(settings)
+            self._scorer = LocalScorer(settings, self._fleet.laya_threads)
         advisor = Advisor(self._scorer, settings.class_wait, self._make_room_for_laya)
         self.gateway = Gateway(settings, self._fleet, self._scheduler, advisor)
 

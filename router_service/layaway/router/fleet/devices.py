@@ -1,9 +1,12 @@
 """This machine's devices, and how their workers share its cores."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from layaway.shared.cores import pinned_cores
+
+# Laya gains nothing from more.
+_MOST_LAYA_THREADS = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,3 +47,12 @@ def share_cores(
     pinned = [core for cores in pins.values() for core in cores]
     exclusive = sum(counts.values()) <= budget and len(set(pinned)) == len(pinned)
     return {name: CoreShare(count, exclusive) for name, count in counts.items()}
+
+
+def laya_threads(workers: Iterable[CoreShare], cores: int) -> int:
+    """The cores that the workers leave, and at least half of all.
+
+    Laya computes in short bursts, so it borrows busy cores rather than keep any from a worker.
+    """
+    spare = cores - sum(share.threads for share in workers)
+    return min(_MOST_LAYA_THREADS, max(1, spare, cores // 2))

@@ -9,7 +9,7 @@ from typing import Any
 
 import psutil
 
-from layaway.router.fleet.devices import LocalDevice, share_cores
+from layaway.router.fleet.devices import LocalDevice, laya_threads, share_cores
 from layaway.router.fleet.discovery import Discovery, Resolver
 from layaway.router.fleet.local import LocalWorker
 from layaway.router.fleet.moves import Handover
@@ -50,6 +50,7 @@ class Fleet:
         physical = psutil.cpu_count(logical=False) or budget
         cores = share_cores(devices, budget, physical, settings.threads)
         self.local = [LocalWorker(device, cores[device.name], self, settings) for device in devices]
+        self.laya_threads = laya_threads(cores.values(), min(budget, physical))
 
     @property
     def workers(self) -> list[Worker]:

@@ -42,9 +42,10 @@ class RemoteScorer:
 
 
 class LocalScorer:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, threads: int) -> None:
         self.child: Child | None = None
-        self._settings = settings.model_copy(update={"share_cores": True})
+        own = {"share_cores": True, "laya_threads": settings.laya_threads or threads}
+        self._settings = settings.model_copy(update=own)
         self._link: Link | None = None
         self._starting: asyncio.Task[None] | None = None
         self._error = ""
