@@ -1,5 +1,7 @@
 """One router in front of two unlike workers."""
 
+import threading
+
 import grpc
 import pytest
 
@@ -177,6 +179,20 @@ def test_a_large_state_is_saved_cleared_and_restored_through_a_default_client(ro
     assert (restored.worker, restored.rebuilt) == (other, False)
     following = router.stub.GenerateOnce(next_turn(request, first)).result
     assert following.usage.reused_tokens >= first.usage.prompt_tokens
+
+
+def test_a_state_that_is_refused_is_answered_while_its_upload_is_still_open(router):
+    answered = threading.Event()
+
+    def parts():
+        yield from [pb.RestoreStateRequest(model="big", data=b"junk" * 100)] * 2
+        answered.wait()
+
+    try:
+        with refused("INVALID_ARGUMENT"):
+            router.stub.RestoreState(parts(), timeout=60)
+    finally:
+        answered.set()
 
 
 def test_a_batch_shares_its_prefix_and_a_bad_member_fails_alone(router):

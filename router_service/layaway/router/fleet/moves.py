@@ -28,12 +28,23 @@ async def upload(
 ) -> pb.RestoreStateResponse:
     # Written by hand: given an iterator, gRPC would turn its errors into a cancellation.
     with link.call(link.worker.RestoreState, None, caller) as call:
-        # A worker that refuses the state ends the call early. The write that fails then says only
-        # "internal error", and the call's own status says why.
-        with suppress(asyncio.InvalidStateError, grpc.RpcError):
-            async for part in parts:
-                await call.write(part)
-            await call.done_writing()
+
+        async def write() -> None:
+            with suppress(asyncio.InvalidStateError, grpc.RpcError):
+                async for part in parts:
+                    await call.write(part)
+                await call.done_writing()
+
+        def stop_writing(_: object) -> None:
+            writing.cancel()
+
+        # A worker that refuses the state ends the call early, and its status says why. A write
+        # that was left to fail after that would replace the status with "internal error".
+        writing = asyncio.create_task(write())
+        call.add_done_callback(stop_writing)
+        (outcome,) = await asyncio.gather(writing, return_exceptions=True)
+        if isinstance(outcome, Exception):
+            raise outcome
         return await call
 
 
