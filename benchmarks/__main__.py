@@ -7,7 +7,7 @@ from benchmarks.harness import machine
 
 NAMES = (
     *("throughput", "prefixes", "restore", "decoding", "workload", "startup", "sampler"),
-    *("placement", "classes", "simulation", "relay", "faults", "scorer", "entropy"),
+    *("placement", "classes", "simulation", "relay", "faults", "scale", "scorer", "entropy"),
 )
 
 if unknown := set(sys.argv[1:]).difference(NAMES):
