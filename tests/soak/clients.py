@@ -13,7 +13,7 @@ import httpx
 
 from layaway.v1 import generation_pb2 as pb
 from tests.soak.faults import SURVIVOR
-from tests.support.calls import greedy, restore, save
+from tests.support.calls import greedy
 from tests.support.routing import PINNED, streamed, until_token
 from tests.support.vocabulary import ToyVocabulary
 
@@ -170,10 +170,13 @@ class Client:
 
     def _copy_session(self, session):
         """State is a cache, so it may go with its worker or to a full disk."""
-        copy = self._name()
+        stub, copy = self._server.stub, self._name()
         try:
-            state = save(self._server.stub, "main", session)
-            assert restore(self._server.stub, "main", state, session=copy).tokens
+            chunks = stub.SaveState(pb.SaveStateRequest(model="main", session=session), timeout=120)
+            parts = [
+                pb.RestoreStateRequest(model="main", session=copy, data=c.data) for c in chunks
+            ]
+            assert stub.RestoreState(iter(parts), timeout=120).tokens
         except grpc.RpcError as error:
             if error.code() not in (grpc.StatusCode.NOT_FOUND, grpc.StatusCode.UNAVAILABLE):
                 raise
