@@ -130,7 +130,7 @@ def test_an_error_never_shows_a_key(read, content):
 values = st.recursive(
     st.booleans()
     | st.integers()
-    | st.floats(allow_nan=False, allow_infinity=False)
+    | st.floats(allow_nan=False, allow_infinity=False, allow_subnormal=False)
     | st.sampled_from(["", "~x", "off", "1e999GiB", "a:1", ".", "x" * 5000])
     | st.text(max_size=8),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner),

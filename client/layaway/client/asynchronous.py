@@ -10,6 +10,7 @@ from layaway.client import requests
 from layaway.client.connection import Connection
 from layaway.client.replies import Received, Reply, batch_outcomes
 from layaway.client.requests import Input, Messages, Options, Text, build_request
+from layaway.shared.channels import write_all
 from layaway.shared.errors import LayawayError
 from layaway.v1 import generation_pb2 as pb
 from layaway.v1 import router_pb2
@@ -133,8 +134,19 @@ class AsyncClient:
             model=model, session=session, device=device, cache_salt=cache_salt
         )
         parts = requests.restore_parts(state, first)
+
+        async def stream() -> AsyncIterator[pb.RestoreStateRequest]:
+            for part in parts:
+                yield part
+
         with self._connection.errors():
-            return await self._stub.RestoreState(parts, **self._connection.arguments)
+            # gRPC's stubs leave out that a call made without its requests can be written to.
+            call = self._stub.RestoreState(None, **self._connection.arguments)  # type: ignore[arg-type]
+            try:
+                await write_all(call, stream())
+                return await call
+            finally:
+                call.cancel()
 
     async def clear_state(self, session: str | None, *, model: str = "") -> int:
         return (

@@ -1,11 +1,17 @@
 """The calling side of gRPC between the services: channels, credentials and errors."""
 
+import asyncio
+from collections.abc import AsyncIterable
+from contextlib import suppress
 from pathlib import Path
+from typing import Any, TypeVar
 
 import grpc
 
 from layaway.shared import errors, limits
 from layaway.shared.settings.server import ServerSettings
+
+Request = TypeVar("Request")
 
 MESSAGE_OPTIONS = (
     ("grpc.max_receive_message_length", limits.MESSAGE_BYTES),
@@ -48,6 +54,29 @@ def read_pem(path: Path) -> bytes:
         return path.read_bytes()
     except OSError as error:
         raise errors.ConfigurationError(f"can't read {path}: {error.strerror}") from None
+
+
+async def write_all(
+    call: "grpc.aio.StreamUnaryCall[Request, Any]", parts: AsyncIterable[Request]
+) -> None:
+    """Sends a call's requests. Given them itself, gRPC would turn their errors into CANCELLED."""
+
+    async def write() -> None:
+        with suppress(asyncio.InvalidStateError, grpc.RpcError):
+            async for part in parts:
+                await call.write(part)
+            await call.done_writing()
+
+    def stop_writing(_: object) -> None:
+        writing.cancel()
+
+    # A server that refuses the stream ends the call early, and its status says why. A write that
+    # was left to fail after that would replace the status with "internal error".
+    writing = asyncio.create_task(write())
+    call.add_done_callback(stop_writing)
+    (outcome,) = await asyncio.gather(writing, return_exceptions=True)
+    if isinstance(outcome, Exception):
+        raise outcome
 
 
 def error_from_rpc(error: grpc.RpcError) -> errors.LayawayError:

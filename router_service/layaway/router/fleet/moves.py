@@ -6,13 +6,12 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import aclosing, suppress
 from hashlib import blake2b
 
-import grpc
-
 from layaway.router import metrics
 from layaway.router.fleet.link import ROUTER, Link
 from layaway.router.fleet.worker import Worker
 from layaway.router.placement.scheduler import Scheduler
 from layaway.shared.callers import Caller
+from layaway.shared.channels import write_all
 from layaway.shared.errors import LayawayError, NotFound
 from layaway.v1 import generation_pb2 as pb
 from layaway.v1 import worker_pb2
@@ -26,25 +25,8 @@ _MOST_FAILURES = 3
 async def upload(
     link: Link, parts: AsyncIterator[pb.RestoreStateRequest], caller: Caller
 ) -> pb.RestoreStateResponse:
-    # Written by hand: given an iterator, gRPC would turn its errors into a cancellation.
     with link.call(link.worker.RestoreState, None, caller) as call:
-
-        async def write() -> None:
-            with suppress(asyncio.InvalidStateError, grpc.RpcError):
-                async for part in parts:
-                    await call.write(part)
-                await call.done_writing()
-
-        def stop_writing(_: object) -> None:
-            writing.cancel()
-
-        # A worker that refuses the state ends the call early, and its status says why. A write
-        # that was left to fail after that would replace the status with "internal error".
-        writing = asyncio.create_task(write())
-        call.add_done_callback(stop_writing)
-        (outcome,) = await asyncio.gather(writing, return_exceptions=True)
-        if isinstance(outcome, Exception):
-            raise outcome
+        await write_all(call, parts)
         return await call
 
 
