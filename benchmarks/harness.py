@@ -24,7 +24,7 @@ def machine() -> str:
 
 
 def medians(contestants: Mapping[str, Callable[[int], float]], rounds: int = 3) -> dict[str, float]:
-    """Each takes the round's number. They take turns, so that the machine's drift hits all alike."""
+    """Each takes the round's number. They take turns, so the machine's drift hits all alike."""
     rounds = int(os.environ.get("BENCH_ROUNDS", rounds))
     results = {name: [] for name in contestants}
     for number in range(rounds):
