@@ -140,8 +140,7 @@ class AsyncClient:
                 yield part
 
         with self._connection.errors():
-            # gRPC's stubs leave out that a call made without its requests can be written to.
-            call = self._stub.RestoreState(None, **self._connection.arguments)  # type: ignore[arg-type]
+            call = self._stub.RestoreState(None, **self._connection.arguments)
             try:
                 await write_all(call, stream())
                 return await call

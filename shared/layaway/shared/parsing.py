@@ -6,6 +6,7 @@ message's bytes doesn't bound what parsing it costs.
 
 from collections.abc import Callable, Iterator
 from itertools import islice
+from typing import cast
 
 from google.protobuf.descriptor import Descriptor
 from google.protobuf.message import DecodeError, Message
@@ -21,7 +22,7 @@ _LONGEST_VARINT = 10
 def parse(data: bytes, deserialize: Callable[[bytes], Message]) -> Message:
     try:
         if len(data) > MESSAGE_FIELDS:
-            fields = _fields(memoryview(data), deserialize(b"").DESCRIPTOR)
+            fields = _fields(memoryview(data), cast(Descriptor, deserialize(b"").DESCRIPTOR))
             if next(islice(fields, MESSAGE_FIELDS, None), None) is not None:
                 raise InvalidArgument(
                     f"the request has too many fields and entries; the limit is {MESSAGE_FIELDS}"
