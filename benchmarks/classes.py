@@ -69,7 +69,7 @@ def main() -> None:
     settings = {"slots": _SLOTS, "ctx": 512, "preload": True, "share_cores": False}
     with (
         tempfile.TemporaryDirectory() as folder,
-        Process(folder, "worker", model_path(), **settings) as worker,
+        Process(folder, "worker", model_path("360M"), **settings) as worker,
         Process(folder, "scorer") as scorer,
         Process(folder, "router", worker=[worker.address], scorer=scorer.address) as knowing,
         Process(folder, "router", worker=[worker.address]) as blind,
@@ -79,11 +79,11 @@ def main() -> None:
                 "with classes": lambda number: _burst(knowing, f"with {number}", number),
                 "without": lambda number: _burst(blind, f"without {number}", number),
             },
-            rounds=2,
+            rounds=3,
         )
     print_table(
         f"A burst of {len(QUESTIONS)} questions and {len(TASKS)} writing tasks on {_SLOTS} slots, "
-        f"classed by the built-in classifier ({machine()})",
+        f"classed by the built-in classifier, {model_path('360M').name} ({machine()})",
         ("router", "mean latency (s)", "against classes"),
         [(name, mean, mean / means["with classes"]) for name, mean in means.items()],
     )

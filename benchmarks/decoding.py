@@ -45,7 +45,7 @@ def main() -> None:
         both = {"ours": ours, "peer": peer}
         seconds = medians({name: partial(extraction, each) for name, each in both.items()})
         copy = medians({name: partial(copying, each) for name, each in (both | ngram).items()})
-        essay = medians({on: partial(prose, ours, on) for on in (True, False)}, rounds=7)
+        essay = medians({on: partial(prose, ours, on) for on in (True, False)}, rounds=len(TOPICS))
 
     best_ngram = max(copy[name] for name in ngram)
     rows = [

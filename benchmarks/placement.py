@@ -161,7 +161,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         for _ in range(2):
             stack.enter_context(_busy_loop(cores[1]))
-        settings = {"slots": _SLOTS, "ctx": 512, "preload": True, "stream_interval": 0}
+        settings = {"slots": _SLOTS, "ctx": 512, "preload": True}
         fast, slow = (
             stack.enter_context(
                 Process(
@@ -177,7 +177,7 @@ def main() -> None:
         )
         service = statistics.median(_seconds(fast, round(MEAN_TOKENS)) for _ in range(3))
         slowness = _seconds(slow, round(MEAN_TOKENS)) / service
-        arrivals = _arrivals(int(os.environ.get("BENCH_REQUESTS", 30)), _LOAD / service)
+        arrivals = _arrivals(int(os.environ.get("BENCH_REQUESTS", 50)), _LOAD / service)
 
         results = {each: [] for each in CONTESTANTS}
         began, foreign = time.monotonic(), _foreign_seconds()
