@@ -161,6 +161,23 @@ def test_remote_workers_that_fail_freeze_and_die_are_left_and_taken_back(tmp_pat
         assert router.metric("layaway_router_failovers_total", cause="died") == 2
 
 
+def test_a_reply_that_lost_its_worker_waits_for_one_that_is_full(tmp_path):
+    a = worker(tmp_path, "a", {"m": scripted(step_seconds=0.02)}, preload=True)
+    b = worker(tmp_path, "b", {"m": scripted(step_seconds=0.05)}, preload=True, max_waiting=1)
+    with fleet(tmp_path, [a, b]) as router:
+        request = greedy(max_tokens=60)
+        expected = streamed(router, greedy(max_tokens=60, device="a")).text
+        occupant = b.stub.Generate(greedy(max_tokens=1000))
+        until_token(occupant)
+        stream = router.stub.Generate(request)
+        begun = until_token(stream)
+        a.stop(signal.SIGKILL)
+        wait_until(lambda: b.metric("layaway_worker_requests_total", outcome="resource_exhausted"))
+        occupant.cancel()
+        done = Streamed([*begun, *stream])
+    assert (done.text, done.result.worker) == (expected, "b")
+
+
 def test_saving_a_session_whose_worker_is_down_says_so_and_gives_no_older_copy(tmp_path):
     a, b = (worker(tmp_path, name, {"m": scripted()}) for name in "ab")
     with fleet(tmp_path, [a, b]) as router:

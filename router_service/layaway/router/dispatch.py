@@ -150,6 +150,10 @@ class Dispatcher:
 
     async def _refused(self, plan: Plan, attempt: Attempt, error: LayawayError) -> None:
         """When every worker has refused, the scheduler raises what they said."""
+        if isinstance(error, Overloaded) and plan.job.lost_on:
+            # Overload turns away new requests. A reply that is under way waits for room.
+            await asyncio.sleep(error.retry_after)
+            return
         job = _after(plan.job, attempt.lease)
         if isinstance(error, TooLong):
             job = replace(job, least_context=error.tokens, prompt_tokens=error.tokens)
