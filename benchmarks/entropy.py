@@ -11,7 +11,7 @@ from layaway.v1 import generation_pb2 as pb
 from layaway.worker.backends.base import Chunk, Context
 from layaway.worker.backends.registry import open_backend
 from layaway.worker.devices import find_device
-from layaway.worker.reply import Replies, wire
+from layaway.worker.reply import ReplyFactory, wire
 
 TOKENS = 96
 TOGETHER = 10
@@ -38,7 +38,7 @@ def repetition(tokens: Sequence[int]) -> float:
 
 
 def write(
-    replies: Replies, context: Context, seeds: range, control: bool
+    replies: ReplyFactory, context: Context, seeds: range, control: bool
 ) -> list[tuple[float, float]]:
     """Each reply's repetition, and its perplexity under the model's unmodified logits."""
     batch = []
@@ -69,7 +69,7 @@ def main() -> None:
     backend = open_backend(settings, find_device("cpu"))
     backend.inspect()
     context = backend.activate(4 << 30)
-    replies = Replies(backend.load())
+    replies = ReplyFactory(backend.load())
     off, on = [], []
     for first in range(0, len(PROMPTS), TOGETHER):
         off += write(replies, context, range(first, first + TOGETHER), control=False)

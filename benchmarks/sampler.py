@@ -12,7 +12,7 @@ from layaway.v1 import generation_pb2 as pb
 from layaway.worker.backends.base import Chunk, Context, Rows
 from layaway.worker.backends.registry import open_backend
 from layaway.worker.devices import Device
-from layaway.worker.reply import Replies, wire
+from layaway.worker.reply import ReplyFactory, wire
 
 TOKENS = 128
 ROUNDS = 7
@@ -40,7 +40,7 @@ def request(**fields: Any) -> pb.GenerateRequest:
     return message
 
 
-def record(replies: Replies, context: Context) -> Rows:
+def record(replies: ReplyFactory, context: Context) -> Rows:
     """The logits of one real reply. Every setting then samples from these same rows."""
     reply = replies.open(wire.read_request(request(), SamplingDefaults()), 1024)
     rows, position, pending = [], 0, reply.prompt
@@ -52,7 +52,7 @@ def record(replies: Replies, context: Context) -> Rows:
     return np.stack(rows)
 
 
-def microseconds(replies: Replies, message: pb.GenerateRequest, rows: Rows) -> float:
+def microseconds(replies: ReplyFactory, message: pb.GenerateRequest, rows: Rows) -> float:
     """The mean over one reply."""
     reply = replies.open(wire.read_request(message, SamplingDefaults()), 1024)
     spent = 0.0
@@ -68,7 +68,7 @@ def main() -> None:
     backend = open_backend(ModelSettings(source=str(model_path()), ctx=1024, slots=1), Device())
     backend.inspect()
     context = backend.activate(1 << 30)
-    replies = Replies(backend.load())
+    replies = ReplyFactory(backend.load())
     rows = record(replies, context)
     context.close()
     backend.unload()

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from layaway.worker.reply import Replies
+from layaway.worker.reply import ReplyFactory
 from layaway.worker.sampling.entropy import Controller, ThinkTags
 from tests.support.vocabulary import ToyVocabulary, babbling, chat, write
 
@@ -43,7 +43,7 @@ def test_the_pullback_still_works_after_fifty_certain_tokens():
 
 def test_the_trace_comes_with_each_token_only_on_request():
     vocabulary = ToyVocabulary()
-    replies, model = Replies(vocabulary), babbling(vocabulary)
+    replies, model = ReplyFactory(vocabulary), babbling(vocabulary)
     fields = {"entropy_control": True, "max_tokens": 20, "ignore_eos": True}
     events = write(replies, chat(entropy_trace=True, **fields), model).events
     assert [event.traces[0].step for event in events] == list(range(1, 21))

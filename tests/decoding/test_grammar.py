@@ -14,11 +14,11 @@ from layaway.shared.settings.models import SamplingDefaults
 from layaway.v1 import generation_pb2 as pb
 from layaway.worker.grammar import compiler
 from layaway.worker.grammar.gbnf import gbnf_as_lark
-from layaway.worker.reply import Replies, wire
+from layaway.worker.reply import ReplyFactory, wire
 from tests.support.vocabulary import CHATML, ToyVocabulary, babbling, chat, reciting, write
 
 VOCABULARY = ToyVocabulary()
-REPLIES = Replies(VOCABULARY)
+REPLIES = ReplyFactory(VOCABULARY)
 TEXT = {"type": "string"}
 PERSON = {
     "type": "object",
@@ -123,7 +123,7 @@ def test_fixed_text_and_the_end_cost_no_step():
 def test_fixed_text_that_may_merge_with_a_value_is_guessed_not_forced():
     vocabulary = ToyVocabulary(words=['{"', "name", '":', ' "', ' "('])
     request = wire.read_request(chat(constraint=schema(PERSON)), SamplingDefaults())
-    reply = Replies(vocabulary).open(request, 100)
+    reply = ReplyFactory(vocabulary).open(request, 100)
     assert vocabulary.detokenize(reply.known()) == '{"name":'
     assert reply.guess() == [vocabulary[' "']]
 
@@ -152,7 +152,7 @@ def test_ignore_eos_goes_as_far_as_the_grammar_does():
 def test_a_tokenizer_that_adds_a_space_still_forces_exact_text():
     vocabulary = ToyVocabulary(space_prefix=True)
     message = chat(constraint={"choices": {"values": ["the name!"]}})
-    result = write(Replies(vocabulary), message, None).result
+    result = write(ReplyFactory(vocabulary), message, None).result
     assert (result.text, len(result.ids)) == ("the name!", 4)
 
 
@@ -162,7 +162,7 @@ def test_a_tokenizer_that_adds_a_space_still_forces_exact_text():
 def test_a_thinking_model_may_think_before_a_constrained_answer(template, opening):
     model = reciting(VOCABULARY, opening + "Hm.</think>\n\n\n42")
     message = chat(constraint={"regex": r"\n\d\d"})
-    result = write(Replies(VOCABULARY, template), message, model).result
+    result = write(ReplyFactory(VOCABULARY, template), message, model).result
     assert (result.reasoning, result.text) == ("Hm.", "\n42")
 
 
@@ -217,7 +217,7 @@ def test_compiled_grammars_are_reused_and_bounded(monkeypatch):
     compiled = []
     real = compiler.LLMatcher
     monkeypatch.setattr(compiler, "LLMatcher", lambda *a, **k: compiled.append(a) or real(*a, **k))
-    replies = Replies(VOCABULARY)
+    replies = ReplyFactory(VOCABULARY)
     for number in [0, 0, *range(1, compiler.CACHED_GRAMMARS + 1), 0]:
         assert (
             write(replies, chat(constraint={"regex": f"{number}"}), None).result.text == f"{number}"
@@ -226,7 +226,7 @@ def test_compiled_grammars_are_reused_and_bounded(monkeypatch):
 
 
 def test_threads_share_a_grammar():
-    replies = Replies(VOCABULARY)
+    replies = ReplyFactory(VOCABULARY)
 
     def answer(seed):
         message = chat(constraint={"regex": "x[a-f]{9}"}, seed=seed)

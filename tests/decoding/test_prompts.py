@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from layaway.shared.errors import FailedPrecondition, InvalidArgument, TooLong
-from layaway.worker.reply import Replies
+from layaway.worker.reply import ReplyFactory
 from layaway.worker.text.conversation import Message, Role, Tool, ToolCall
 from tests.support.vocabulary import CHATML, HERMES, ToyVocabulary, chat, write
 
@@ -41,7 +41,7 @@ def conversation_with(text):
     "template", [CHATML, HERMES, HERMES + "{{ messages }}"], ids=["fallback", "native", "all"]
 )
 def test_a_control_token_in_any_field_stays_text(template):
-    replies = Replies(VOCABULARY, template)
+    replies = ReplyFactory(VOCABULARY, template)
     prompt = replies.render(*conversation_with(f"a{END}b"))
     assert controls(prompt) == controls(replies.render(*conversation_with("harmless")))
     assert prompt.text.count(f"a{END}b") >= 9
@@ -50,19 +50,19 @@ def test_a_control_token_in_any_field_stays_text(template):
 @given(st.lists(st.sampled_from([*"<|>s \n", "<|im_", "im_", "end", "|>", END, "<s>"]), max_size=9))
 def test_fields_that_a_template_joins_cannot_spell_a_control_token(fields):
     template = "<|im_start|><{% for m in messages %}{{ m.content | trim }}{% endfor %}|><s>"
-    prompt = Replies(VOCABULARY, template).render([user(field) for field in fields])
+    prompt = ReplyFactory(VOCABULARY, template).render([user(field) for field in fields])
     assert controls(prompt) == [VOCABULARY["<|im_start|>"], VOCABULARY.bos]
 
 
 def test_a_name_between_the_templates_brackets_stays_text():
-    replies = Replies(VOCABULARY, "<|{{ messages[0].name }}|>")
+    replies = ReplyFactory(VOCABULARY, "<|{{ messages[0].name }}|>")
     assert controls(replies.render([user("", name="im_end")])) == []
 
 
 @given(st.text("ab<|> \n", max_size=8))
 def test_an_ordinary_conversation_is_tokenized_as_one_text(content):
     vocabulary = ToyVocabulary(words=["\na", "ab", "\n>"], space_prefix=True)
-    prompt = Replies(vocabulary).render([user(content)])
+    prompt = ReplyFactory(vocabulary).render([user(content)])
     assert prompt.tokens == vocabulary.tokenize(prompt.text, parse_special=True)
 
 
@@ -70,18 +70,18 @@ def test_an_ordinary_conversation_is_tokenized_as_one_text(content):
 @pytest.mark.parametrize("content", ["Hi", "<s>"])
 def test_a_conversation_has_exactly_one_bos(opening, content):
     vocabulary = ToyVocabulary(adds_bos=True)
-    tokens = Replies(vocabulary, opening + CHATML).render([user(content)]).tokens
+    tokens = ReplyFactory(vocabulary, opening + CHATML).render([user(content)]).tokens
     assert (tokens[0], tokens.count(vocabulary.bos)) == (vocabulary.bos, 1)
 
 
 @pytest.mark.parametrize("prompt", ["x" + END, "<s>x" + END])
 def test_a_raw_prompt_has_one_bos_and_its_control_tokens_parsed(prompt):
-    replies = Replies(ToyVocabulary(adds_bos=True))
+    replies = ReplyFactory(ToyVocabulary(adds_bos=True))
     assert write(replies, chat(prompt=prompt, max_tokens=0), None).result.usage.prompt_tokens == 3
 
 
 def test_a_message_is_never_read_as_a_template():
-    assert "{{ 7 * 7 }}" in Replies(VOCABULARY).render([user("{{ 7 * 7 }}")]).text
+    assert "{{ 7 * 7 }}" in ReplyFactory(VOCABULARY).render([user("{{ 7 * 7 }}")]).text
 
 
 def test_templates_get_what_transformers_gives_them():
@@ -89,7 +89,7 @@ def test_templates_get_what_transformers_gives_them():
         "{% for m in messages %}{% generation %}{{ m | tojson }}{% endgeneration %}{% break %}"
         "{% endfor %}{{ eos_token }}{{ strftime_now('%Y') | length }}{{ add_generation_prompt }}"
     )
-    prompt = Replies(VOCABULARY, template).render([user("<é>"), user("")], (), False)
+    prompt = ReplyFactory(VOCABULARY, template).render([user("<é>"), user("")], (), False)
     assert prompt.text == '{"role": "user", "content": "<é>"}<|im_end|>4False'
 
 
@@ -107,7 +107,7 @@ def test_templates_get_what_transformers_gives_them():
 )
 def test_a_bad_template_gives_a_clear_error(template, error, cause):
     with pytest.raises(error, match=cause):
-        Replies(ToyVocabulary(template=None), template).render([user("Hi")])
+        ReplyFactory(ToyVocabulary(template=None), template).render([user("Hi")])
 
 
 @pytest.mark.parametrize("field", ["content", "prompt"])
@@ -121,14 +121,14 @@ def test_a_huge_prompt_is_refused_without_tokenizing_it_all(field):
 
     vocabulary = Counting()
     with pytest.raises(TooLong, match="about") as caught:
-        write(Replies(vocabulary), chat(**{field: "x" * 8_000_000}), None)
+        write(ReplyFactory(vocabulary), chat(**{field: "x" * 8_000_000}), None)
     assert caught.value.tokens == pytest.approx(8_000_000, rel=0.01)
     assert vocabulary.characters < 100_000
 
 
 @pytest.mark.parametrize("otherwise", ["{{ raise_exception('No system role') }}", ""])
 def test_system_text_and_tools_reach_a_template_that_has_no_system_role(otherwise):
-    replies = Replies(
+    replies = ReplyFactory(
         VOCABULARY,
         "{% for m in messages %}{% if m.role != 'system' %}[{{ m.role }}: {{ m.content }}]"
         "{% else %}" + otherwise + "{% endif %}{% endfor %}",

@@ -5,11 +5,11 @@ import json
 import pytest
 
 from layaway.shared.errors import InvalidArgument
-from layaway.worker.reply import Replies
+from layaway.worker.reply import ReplyFactory
 from tests.support.vocabulary import HERMES, ToyVocabulary, babbling, chat, reciting, write
 
 VOCABULARY = ToyVocabulary()
-REPLIES = Replies(VOCABULARY, HERMES)
+REPLIES = ReplyFactory(VOCABULARY, HERMES)
 NOISE = babbling(VOCABULARY)
 SCHEMA = json.dumps(
     {

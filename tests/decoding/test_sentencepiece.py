@@ -4,7 +4,7 @@ import pytest
 from gguf import TokenType
 
 from layaway.worker.backends.llama.vocabulary import LlamaVocabulary
-from layaway.worker.reply import Replies
+from layaway.worker.reply import ReplyFactory
 from tests.support.ggufs import write_llama
 from tests.support.vocabulary import babbling, chat, write
 
@@ -34,6 +34,6 @@ def vocabulary(tmp_path_factory):
 @pytest.mark.parametrize("text", ["no no", " no", "  no\n", "é😀", "▁no", "</s>"])
 def test_fixed_text_comes_out_exactly(vocabulary, text):
     message = chat(constraint={"choices": {"values": [text]}}, seed=0)
-    result = write(Replies(vocabulary), message, babbling(vocabulary)).result
+    result = write(ReplyFactory(vocabulary), message, babbling(vocabulary)).result
     assert result.text == text
     assert result.usage.forced_tokens > 0

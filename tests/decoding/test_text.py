@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 
 from layaway.shared.errors import TooLong
 from layaway.v1 import generation_pb2 as pb
-from layaway.worker.reply import Replies
+from layaway.worker.reply import ReplyFactory
 from layaway.worker.text.scanner import Scanner
 from tests.support.vocabulary import CHATML, ToyVocabulary, babbling, chat, reciting, write
 
 VOCABULARY = ToyVocabulary()
-REPLIES = Replies(VOCABULARY)
+REPLIES = ReplyFactory(VOCABULARY)
 
 
 def say(text, replies=REPLIES, vocabulary=VOCABULARY, **fields):
@@ -128,12 +128,12 @@ def test_think_text_comes_apart_from_the_answer(text, reasoning, answer):
 
 def test_think_tags_that_are_control_tokens_count_anywhere():
     vocabulary = ToyVocabulary(controls=["<think>", "</think>"])
-    result = say("A<think>b</think>C", Replies(vocabulary), vocabulary).result
+    result = say("A<think>b</think>C", ReplyFactory(vocabulary), vocabulary).result
     assert (result.reasoning, result.text, len(result.ids)) == ("b", "AC", 6)
 
 
 def test_a_template_may_open_the_thought():
-    result = say("Hm.</think>Yes.", Replies(VOCABULARY, CHATML + "<think>\n")).result
+    result = say("Hm.</think>Yes.", ReplyFactory(VOCABULARY, CHATML + "<think>\n")).result
     assert (result.reasoning, result.text) == ("Hm.", "Yes.")
 
 

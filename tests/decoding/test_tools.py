@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from layaway.v1 import generation_pb2 as pb
-from layaway.worker.reply import Replies, wire
+from layaway.worker.reply import ReplyFactory, wire
 from layaway.worker.reply.layout import Layout, Thinking
 from layaway.worker.reply.reply import join
 from layaway.worker.reply.transcript import Transcript
@@ -30,7 +30,7 @@ TIME = ("time", "{}")
 class Model:
     def __init__(self, template, call_format, controls=()):
         self.vocabulary = ToyVocabulary(controls=controls)
-        self.replies = Replies(self.vocabulary, template)
+        self.replies = ReplyFactory(self.vocabulary, template)
         self.format = call_format
 
     def spell(self, *calls):

@@ -12,11 +12,11 @@ from layaway.shared.errors import InvalidArgument
 from layaway.shared.settings.models import SamplingDefaults
 from layaway.v1 import generation_pb2 as pb
 from layaway.worker.backends.base import Capability
-from layaway.worker.reply import Replies, wire
+from layaway.worker.reply import ReplyFactory, wire
 from tests.support.vocabulary import ToyVocabulary, babbling, chat, write
 
 VOCABULARY = ToyVocabulary()
-REPLIES = Replies(VOCABULARY)
+REPLIES = ReplyFactory(VOCABULARY)
 TOOL = {"name": "f"}
 
 

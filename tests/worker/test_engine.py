@@ -8,7 +8,7 @@ from layaway.worker.engine.engine import Engine
 from layaway.worker.engine.generation import Generation
 from layaway.worker.engine.readings import Evaluation
 from layaway.worker.engine.speed import Speed
-from layaway.worker.reply import Replies, wire
+from layaway.worker.reply import ReplyFactory, wire
 from layaway.worker.speculation.draft_model import DraftModel
 from layaway.worker.speculation.speculator import Speculator
 from tests.support.scripted import ScriptedBackend, scripted
@@ -25,7 +25,7 @@ def engine_on(context, folder, speculator=None):
 
 def generation(token):
     request = wire.read_request(chat(token_ids=[token], temperature=0), SamplingDefaults())
-    return Generation(Replies(BACKEND.vocabulary).open(request, CONTEXT), Label("", b"1" * 16))
+    return Generation(ReplyFactory(BACKEND.vocabulary).open(request, CONTEXT), Label("", b"1" * 16))
 
 
 def test_a_backend_that_fails_during_a_cancellation_ends_every_job_and_not_the_thread(tmp_path):

@@ -22,13 +22,13 @@ from layaway.worker.engine.generation import Generation
 from layaway.worker.engine.job import Job
 from layaway.worker.engine.readings import Evaluation
 from layaway.worker.engine.speed import Speed
-from layaway.worker.reply import Replies, wire
+from layaway.worker.reply import ReplyFactory, wire
 from layaway.worker.speculation.speculator import Speculator
 from tests.support.scripted import ScriptedBackend, scripted
 from tests.support.vocabulary import ToyVocabulary, chat
 
 CONTEXT = 96
-REPLIES = Replies(ToyVocabulary())
+REPLIES = ReplyFactory(ToyVocabulary())
 # Runs of few letters make long shared prefixes, and repeats for lookup to draft wrongly from.
 runs = st.tuples(st.sampled_from(b"abc"), st.sampled_from([1, 3, 12]))
 prompts = st.lists(runs, min_size=1, max_size=5).map(

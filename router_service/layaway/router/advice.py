@@ -39,7 +39,7 @@ Value = TypeVar("Value")
 
 
 @dataclass(frozen=True, slots=True)
-class Label:
+class Classification:
     """A request's class."""
 
     name: str = ""
@@ -47,9 +47,9 @@ class Label:
     source: str = ""
 
 
-NO_LABEL = Label()
+UNCLASSIFIED = Classification()
 
-Matters = Callable[[Label, Sequence[str]], bool]
+Matters = Callable[[Classification, Sequence[str]], bool]
 """Takes the first tier's label and every plausible class, and says whether to ask Laya."""
 
 
@@ -77,7 +77,7 @@ class Advisor:
         self._scorer = scorer
         self._class_wait = class_wait
         self._on_laya_ready = on_laya_ready
-        self._labels = _Memory[Label]()
+        self._labels = _Memory[Classification]()
         self._devices = _Memory[str]()
         self._backoff = Backoff(1, 30)
         self._rest_until = 0.0
@@ -116,12 +116,12 @@ class Advisor:
 
     async def classify(
         self, text: str, caller: Caller, patient: bool, matters: Matters | None = None
-    ) -> Label:
+    ) -> Classification:
         """A caller that isn't `patient` doesn't wait for the scorer to start."""
         key = _key(caller, text)
         if label := self._labels.get(key):
             return label
-        label = NO_LABEL
+        label = UNCLASSIFIED
         try:
             if link := await self._link(patient):
                 timeout = _PATIENT_TIMEOUT if patient else _QUICK_TIMEOUT
@@ -222,11 +222,11 @@ def _key(caller: Caller, *texts: str) -> bytes:
     return blake2b("\0".join((caller.tenant, *texts)).encode(), digest_size=16).digest()
 
 
-def _label(answer: scorer_pb2.ClassifyResponse) -> Label:
+def _label(answer: scorer_pb2.ClassifyResponse) -> Classification:
     if not answer.request_class:
-        return NO_LABEL
+        return UNCLASSIFIED
     source = scorer_pb2.ClassTier.Name(answer.tier).removeprefix("CLASS_TIER_").lower()
-    return Label(answer.request_class, answer.confidence, source)
+    return Classification(answer.request_class, answer.confidence, source)
 
 
 def _device_question(text: str, devices: Mapping[str, str]) -> scorer_pb2.ScoreRequest:

@@ -14,7 +14,7 @@ from layaway.router.operations import Operations
 from layaway.router.placement.facts import Job
 from layaway.router.placement.scheduler import Scheduler
 from layaway.router.planning import Plan, Planner
-from layaway.router.replies import Replies
+from layaway.router.relay import Relay
 from layaway.router.states import States
 from layaway.shared import limits
 from layaway.shared.callers import Caller
@@ -45,7 +45,7 @@ class Gateway:
         self._states = States(
             fleet, scheduler, self._planner, self._dispatcher, on_disk=settings.state_disk > 0
         )
-        self._replies = Replies(
+        self._relay = Relay(
             self._planner, self._dispatcher, self._states, self._history, settings.policy
         )
 
@@ -53,12 +53,12 @@ class Gateway:
         self, request: pb.GenerateRequest, caller: Caller
     ) -> AsyncGenerator[pb.GenerateResponse, None]:
         """Closing it cancels the reply. A route comes at once, and again if the request moves."""
-        return self._replies.stream(request, caller)
+        return self._relay.stream(request, caller)
 
     async def generate_once(
         self, request: pb.GenerateRequest, caller: Caller
     ) -> pb.GenerateOnceResponse:
-        return await self._replies.collect(request, caller)
+        return await self._relay.collect(request, caller)
 
     async def generate_batch(
         self, request: pb.GenerateBatchRequest, caller: Caller

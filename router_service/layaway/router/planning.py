@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from time import monotonic
 
-from layaway.router.advice import NO_LABEL, Advisor, Label
+from layaway.router.advice import UNCLASSIFIED, Advisor, Classification
 from layaway.router.fleet.fleet import Fleet
 from layaway.router.placement import rules
 from layaway.router.placement.facts import Job
@@ -30,7 +30,7 @@ class Plan:
     """What is known of a request. It is revised as a class arrives and as workers drop it."""
 
     job: Job
-    label: Label = NO_LABEL
+    label: Classification = UNCLASSIFIED
     preference: str = ""
     """Why `job.preferred` is, in words."""
     caveat: str = ""
@@ -110,13 +110,13 @@ class Planner:
 
     async def _apply_rules(
         self, request: pb.GenerateRequest, model: str, caller: Caller
-    ) -> tuple[Label, Rule | None, bool]:
+    ) -> tuple[Classification, Rule | None, bool]:
         """The class, the rule that matches, and whether the scorer was asked."""
         live = rules.applicable(self._settings.rules, model, request.device)
         if not any(rule.request_class for rule in live):
-            return NO_LABEL, rules.first_match(live, "", 0), False
+            return UNCLASSIFIED, rules.first_match(live, "", 0), False
 
-        def matters(label: Label, classes: Sequence[str]) -> bool:
+        def matters(label: Classification, classes: Sequence[str]) -> bool:
             now = rules.first_match(live, label.name, label.confidence)
             return not classes or any(rules.first_match(live, name, 1) != now for name in classes)
 
@@ -154,7 +154,7 @@ class Planner:
             device=request.device,
         )
 
-    def _label(self, plan: Plan, request: pb.GenerateRequest, label: Label) -> None:
+    def _label(self, plan: Plan, request: pb.GenerateRequest, label: Classification) -> None:
         plan.label = label
         plan.job = self._sized(plan.job, request, label.name)
 

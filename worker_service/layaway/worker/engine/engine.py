@@ -13,7 +13,7 @@ from layaway.worker.cache.store import StateStore
 from layaway.worker.engine.admission import Admission
 from layaway.worker.engine.generation import Generation
 from layaway.worker.engine.job import Job
-from layaway.worker.engine.planner import Part, Planner
+from layaway.worker.engine.planner import Part, StepPlanner
 from layaway.worker.engine.speed import Speed
 from layaway.worker.speculation.speculator import Load, Speculator
 
@@ -63,7 +63,7 @@ class Engine:
         self._speculator = speculator
         self._clock = clock
         splits = Capability.STREAMING in facts.capabilities
-        self._planner = Planner(self.geometry, prefill_chunk, splits)
+        self._planner = StepPlanner(self.geometry, prefill_chunk, splits)
 
     def submit(self, job: Job) -> None:
         job.submitted_at = job.started_at = self._clock()

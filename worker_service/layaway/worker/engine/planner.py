@@ -30,7 +30,7 @@ class Part:
         return Chunk(job.sequence, job.computed, tokens, self.outputs)
 
 
-class Planner:
+class StepPlanner:
     """Every reply gets its next token in each shared step; prompts fill what room is left."""
 
     def __init__(self, geometry: Geometry, prefill_chunk: int, splits: bool) -> None:

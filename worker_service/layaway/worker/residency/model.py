@@ -18,7 +18,7 @@ from layaway.worker.devices import Device
 from layaway.worker.engine.engine import Engine, Totals
 from layaway.worker.engine.speed import Speed, calibrate
 from layaway.worker.engine.thread import DeviceThread
-from layaway.worker.reply import Replies
+from layaway.worker.reply import ReplyFactory
 from layaway.worker.residency.changes import Changes
 from layaway.worker.residency.draft import Draft
 from layaway.worker.residency.hooks import HookEvent, Hooks
@@ -53,7 +53,7 @@ class Text:
     """The part of a loaded model that any thread may use."""
 
     vocabulary: Vocabulary
-    replies: Replies
+    replies: ReplyFactory
 
 
 class Model:
@@ -189,7 +189,7 @@ class Model:
         def load() -> Text:
             try:
                 vocabulary = self._backend.load()
-                return Text(vocabulary, Replies(vocabulary, self.settings.chat_template))
+                return Text(vocabulary, ReplyFactory(vocabulary, self.settings.chat_template))
             except Exception:
                 if context:
                     context.close()

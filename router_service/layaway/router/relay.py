@@ -25,8 +25,8 @@ Emit = Callable[[pb.GenerateResponse], None]
 
 
 @dataclass(frozen=True, slots=True)
-class Replies:
-    """What every reply needs."""
+class Relay:
+    """Carries replies from workers to callers."""
 
     planner: Planner
     dispatcher: Dispatcher
@@ -94,14 +94,14 @@ class Replies:
 class _Reply:
     def __init__(
         self,
-        replies: Replies,
+        relay: Relay,
         plan: Plan,
         request: pb.GenerateRequest,
         caller: Caller,
         emit: Emit,
         began: float,
     ) -> None:
-        self._replies = replies
+        self._relay = relay
         self._plan = plan
         self._caller = caller
         self._emit = emit
@@ -117,11 +117,11 @@ class _Reply:
 
     async def attempt(self, attempt: Attempt) -> pb.Result:
         placed_at = monotonic()
-        record = self._replies.history.add(self._announce(attempt), self._caller)
+        record = self._relay.history.add(self._announce(attempt), self._caller)
         try:
             link = await attempt.connect()
-            await self._replies.states.fetch(attempt, link)
-            result = await self._relay(attempt, link)
+            await self._relay.states.fetch(attempt, link)
+            result = await self._read(attempt, link)
         except BaseException as error:
             record.outcome = _outcome(error)
             raise
@@ -133,18 +133,18 @@ class _Reply:
         if forecast.measured:
             metrics.PREDICTION_ERROR.observe(abs(forecast.finish - elapsed) / elapsed)
         result.worker = attempt.worker.name
-        self._replies.states.settle(attempt, self._request, result, self._caller)
+        self._relay.states.settle(attempt, self._request, result, self._caller)
         return result
 
     def _announce(self, attempt: Attempt) -> route_pb2.Route:
-        route = routes.describe(self._plan, attempt.decision, self._replies.policy)
+        route = routes.describe(self._plan, attempt.decision, self._relay.policy)
         route.failovers, route.queue_seconds = attempt.failovers, attempt.queue_seconds
         self._emit(pb.GenerateResponse(route=route))
         metrics.DECISIONS.labels(route.request_class or "none", route.device).inc()
         log.debug("placed on %s: %s", route.worker, route.reason)
         return route
 
-    async def _relay(self, attempt: Attempt, link: Link) -> pb.Result:
+    async def _read(self, attempt: Attempt, link: Link) -> pb.Result:
         request, lease, emit = self._request, attempt.lease, self._emit
         request.expected_tokens = len(request.resume_ids) + lease.job.expected_tokens
         between_tokens = metrics.BETWEEN_TOKENS.labels(request.model)

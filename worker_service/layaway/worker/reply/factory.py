@@ -26,7 +26,7 @@ from layaway.worker.tools.formats import FALLBACK, NATIVE_FORMATS, CallFormat, n
 _TAGS = (THINK_OPENING, THINK_CLOSING, *(tag for each in NATIVE_FORMATS for tag in each.tags))
 
 
-class Replies:
+class ReplyFactory:
     """Any thread may call it. `chat_template` replaces the vocabulary's own."""
 
     def __init__(self, vocabulary: Vocabulary, chat_template: str | None = None) -> None:
