@@ -1,9 +1,15 @@
-"""What knowing requests' classes is worth in a burst: short answers overtake long ones."""
+"""What knowing requests' classes is worth in a burst: short answers overtake long ones.
+
+Without classes the router takes shorter prompts first. That sorts a burst just as well when every
+task is worded at more length than the questions, so the tasks come in two wordings.
+"""
 
 import statistics
 import tempfile
 import time
+import uuid
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from random import Random
 
 from benchmarks.harness import machine, medians, model_path, print_table
@@ -24,7 +30,21 @@ QUESTIONS = (
     "Which ocean is the largest?",
     "What is the opposite of ancient?",
 )
-TASKS = (
+TERSE_TASKS = (
+    "Write a story about a lighthouse.",
+    "Explain how vaccines work.",
+    "Write a letter to my landlord.",
+    "Describe a market in autumn.",
+    "Write an essay on trees in cities.",
+    "Give me detailed job interview advice.",
+    "Explain the French Revolution.",
+    "Write a blog post about baking bread.",
+    "Write merge sort in Python.",
+    "Compare village life with city life.",
+    "Write a wedding speech.",
+    "Write a bash script for nightly backups.",
+)
+WORDY_TASKS = (
     "Write a story about a lighthouse keeper who finds a message in a bottle.",
     "Explain how vaccines train the immune system.",
     "Write a letter to my landlord asking him to repair the heating.",
@@ -42,8 +62,8 @@ _MAX_TOKENS = 128
 _SLOTS = 2
 
 
-def _burst(router: Process, salt: str, order: int) -> float:
-    prompts = [*QUESTIONS, *TASKS]
+def _burst(router: Process, tasks: tuple[str, ...], order: int) -> float:
+    prompts, salt = [*QUESTIONS, *tasks], uuid.uuid4().hex
     Random(order).shuffle(prompts)
     began = time.perf_counter()
 
@@ -74,18 +94,16 @@ def main() -> None:
         Process(folder, "router", worker=[worker.address], scorer=scorer.address) as knowing,
         Process(folder, "router", worker=[worker.address]) as blind,
     ):
-        means = medians(
-            {
-                "with classes": lambda number: _burst(knowing, f"with {number}", number),
-                "without": lambda number: _burst(blind, f"without {number}", number),
-            },
-            rounds=3,
-        )
+        routers, rows = {"with": knowing, "without": blind}, []
+        for wording, tasks in {"like the questions": TERSE_TASKS, "longer": WORDY_TASKS}.items():
+            means = medians({name: partial(_burst, each, tasks) for name, each in routers.items()})
+            gain = means["without"] / means["with"]
+            rows.append((wording, means["without"], means["with"], f"{gain:.2f}x"))
     print_table(
-        f"A burst of {len(QUESTIONS)} questions and {len(TASKS)} writing tasks on {_SLOTS} slots, "
-        f"classed by the built-in classifier, {model_path('360M').name} ({machine()})",
-        ("router", "mean latency (s)", "against classes"),
-        [(name, mean, mean / means["with classes"]) for name, mean in means.items()],
+        f"Mean seconds in a burst of {len(QUESTIONS)} questions and as many writing tasks on "
+        f"{_SLOTS} slots, classed by the first tier, {model_path('360M').name} ({machine()})",
+        ("tasks' length", "without classes", "with classes", "gain"),
+        rows,
     )
 
 

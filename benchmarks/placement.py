@@ -32,7 +32,8 @@ from tests.support.stack import Process
 
 _LOAD = 0.6
 _SLOTS = 4
-_TURN = 10
+# Requests in a turn. Each turn starts with idle workers, so a short one hides a growing backlog.
+_TURN = 25
 
 
 @dataclass(frozen=True)
@@ -177,7 +178,7 @@ def main() -> None:
         )
         service = statistics.median(_seconds(fast, round(MEAN_TOKENS)) for _ in range(3))
         slowness = _seconds(slow, round(MEAN_TOKENS)) / service
-        arrivals = _arrivals(int(os.environ.get("BENCH_REQUESTS", 50)), _LOAD / service)
+        arrivals = _arrivals(int(os.environ.get("BENCH_REQUESTS", 200)), _LOAD / service)
 
         results = {each: [] for each in CONTESTANTS}
         began, foreign = time.monotonic(), _foreign_seconds()
