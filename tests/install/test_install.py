@@ -64,7 +64,8 @@ def test_the_wheel_serves_with_every_dependency_at_its_floor(tmp_path, wheel, wi
 
 
 def test_a_git_url_serves_with_the_latest_dependencies(tmp_path, with_llama, smol):
-    url = f"layaway[all] @ git+{ROOT.as_uri()}"
+    # The pip that comes with Python 3.11 refuses a URL with no host.
+    url = f"layaway[all] @ git+{ROOT.as_uri().replace('file://', 'file://localhost')}"
     check_serve(Environment(tmp_path / "env", url, *with_llama), smol)
 
 
