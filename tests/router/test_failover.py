@@ -161,21 +161,47 @@ def test_remote_workers_that_fail_freeze_and_die_are_left_and_taken_back(tmp_pat
         assert router.metric("layaway_router_failovers_total", cause="died") == 2
 
 
+def occupy(full):
+    """Takes the only place on a worker, behind the router's back."""
+    stream = full.stub.Generate(greedy(max_tokens=1000))
+    until_token(stream)
+    return stream
+
+
+def overloads(full):
+    return full.metric("layaway_worker_requests_total", outcome="resource_exhausted")
+
+
 def test_a_reply_that_lost_its_worker_waits_for_one_that_is_full(tmp_path):
-    a = worker(tmp_path, "a", {"m": scripted(step_seconds=0.02)}, preload=True)
-    b = worker(tmp_path, "b", {"m": scripted(step_seconds=0.05)}, preload=True, max_waiting=1)
-    with fleet(tmp_path, [a, b]) as router:
-        request = greedy(max_tokens=60)
-        expected = streamed(router, greedy(max_tokens=60, device="a")).text
-        occupant = b.stub.Generate(greedy(max_tokens=1000))
-        until_token(occupant)
-        stream = router.stub.Generate(request)
+    """The rule has `full` refuse the request once before it begins, too."""
+    full = worker(tmp_path, "full", {"m": scripted(step_seconds=0.03)}, max_waiting=1)
+    dying = worker(tmp_path, "dying", {"m": scripted(step_seconds=0.03)})
+    with fleet(tmp_path, [full, dying], rules=[{"device": "full"}]) as router:
+        for each in (full, dying):
+            expected = reply(each.stub, max_tokens=60, activate=True).text
+        occupant = occupy(full)
+        stream = router.stub.Generate(greedy(max_tokens=60))
         begun = until_token(stream)
-        a.stop(signal.SIGKILL)
-        wait_until(lambda: b.metric("layaway_worker_requests_total", outcome="resource_exhausted"))
+        assert overloads(full) == 1
+        dying.stop(signal.SIGKILL)
+        wait_until(lambda: overloads(full) >= 2)
         occupant.cancel()
         done = Streamed([*begun, *stream])
-    assert (done.text, done.result.worker) == (expected, "b")
+    assert (done.text, done.result.worker) == (expected, "full")
+
+
+def test_a_reply_that_lost_its_worker_passes_a_full_one_for_a_free_one(tmp_path):
+    models = {"m": scripted(step_seconds=0.03)}
+    full = worker(tmp_path, "full", models, preload=True, max_waiting=1)
+    others = {name: worker(tmp_path, name, models, preload=True) for name in "ab"}
+    with fleet(tmp_path, [full, *others.values()], rules=[{"device": "full"}]) as router:
+        occupant = occupy(full)
+        stream = router.stub.Generate(greedy(max_tokens=60))
+        begun = until_token(stream)
+        others.pop(Streamed(begun).routes[-1].worker).stop(signal.SIGKILL)
+        assert [Streamed(list(stream)).result.worker] == list(others)
+        assert overloads(full) == 2
+        occupant.cancel()
 
 
 def test_saving_a_session_whose_worker_is_down_says_so_and_gives_no_older_copy(tmp_path):

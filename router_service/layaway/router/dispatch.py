@@ -150,16 +150,22 @@ class Dispatcher:
 
     async def _refused(self, plan: Plan, attempt: Attempt, error: LayawayError) -> None:
         """When every worker has refused, the scheduler raises what they said."""
-        if isinstance(error, Overloaded) and plan.job.lost_on:
-            # Overload turns away new requests. A reply that is under way waits for room.
-            await asyncio.sleep(error.retry_after)
-            return
         job = _after(plan.job, attempt.lease)
         if isinstance(error, TooLong):
             job = replace(job, least_context=error.tokens, prompt_tokens=error.tokens)
         elif isinstance(error, FailedPrecondition):
             await attempt.worker.refused(job.model)
         plan.job = replace(job, refusals={**job.refusals, attempt.worker.name: error})
+        if isinstance(error, Overloaded) and job.lost_on and not self._has_worker(plan.job):
+            # Overload turns away new requests. A reply that is under way waits for room.
+            await asyncio.sleep(error.retry_after)
+            plan.job = _forget_overloads(plan.job)
+
+    def _has_worker(self, job: Job) -> bool:
+        try:
+            return self._scheduler.preview(job) is not None
+        except LayawayError:
+            return False
 
     async def _diagnose(self, attempt: Attempt, error: LayawayError) -> Loss | None:
         """None when the error is the request's own."""
@@ -193,8 +199,14 @@ def _fail_over(plan: Plan, attempt: Attempt, error: LayawayError, loss: Loss, de
         )
     log.info("moving a request off %s, which %s", name, loss.value)
     metrics.FAILOVERS.labels(loss.value).inc()
-    job = _after(plan.job, attempt.lease)
+    job = _forget_overloads(_after(plan.job, attempt.lease))
     plan.job = replace(job, lost_on=job.lost_on | {name}, last_chance=deaths == MOST_DEATHS - 1)
+
+
+def _forget_overloads(job: Job) -> Job:
+    """Of all refusals, only these pass with time."""
+    lasting = {name: why for name, why in job.refusals.items() if not isinstance(why, Overloaded)}
+    return replace(job, refusals=lasting)
 
 
 def _after(job: Job, lease: Lease) -> Job:
