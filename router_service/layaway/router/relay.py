@@ -8,6 +8,8 @@ from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass
 from time import monotonic
 
+import grpc
+
 from layaway.router import metrics, routes
 from layaway.router.dispatch import Attempt, Dispatcher
 from layaway.router.fleet.link import Link
@@ -22,6 +24,7 @@ from layaway.v1 import route_pb2
 log = logging.getLogger(__name__)
 
 Emit = Callable[[pb.GenerateResponse], None]
+Stream = grpc.aio.UnaryStreamCall[pb.GenerateRequest, pb.GenerateResponse]
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,7 +124,7 @@ class _Reply:
         try:
             link = await attempt.connect()
             await self._relay.states.fetch(attempt, link)
-            result = await self._read(attempt, link)
+            result = await self._generate(attempt, link)
         except BaseException as error:
             record.outcome = _outcome(error)
             raise
@@ -144,31 +147,37 @@ class _Reply:
         log.debug("placed on %s: %s", route.worker, route.reason)
         return route
 
-    async def _read(self, attempt: Attempt, link: Link) -> pb.Result:
-        request, lease, emit = self._request, attempt.lease, self._emit
-        request.expected_tokens = len(request.resume_ids) + lease.job.expected_tokens
-        between_tokens = metrics.BETWEEN_TOKENS.labels(request.model)
-        result: pb.Result | None = None
+    async def _generate(self, attempt: Attempt, link: Link) -> pb.Result:
+        request = self._request
+        request.expected_tokens = len(request.resume_ids) + attempt.lease.job.expected_tokens
         # gRPC serialises a request later, but before any answer to it can change `resume_ids`.
         with link.call(link.worker.Generate, request, self._caller) as call:
-            while isinstance(event := await call.read(), pb.GenerateResponse):
-                if event.HasField("result"):
-                    result = event.result
-                    continue
-                ids = event.token.ids
-                request.resume_ids.extend(ids)
-                emit(event)
-                if not ids:
-                    continue
-                now = monotonic()
-                if self._last_token_at is None:
-                    metrics.FIRST_TOKEN.labels(request.model).observe(now - self._began)
-                else:
-                    between_tokens.observe((now - self._last_token_at) / len(ids))
-                self._last_token_at = now
-                if not lease.generated_tokens:
-                    attempt.worker.progressed()
-                lease.generated_tokens += len(ids)
+            # grpcio leaks the buffer of a read whose task is cancelled. Leaving this block
+            # cancels the call instead, which ends the reading.
+            return await asyncio.shield(self._read(attempt, call))
+
+    async def _read(self, attempt: Attempt, call: Stream) -> pb.Result:
+        request, lease, emit = self._request, attempt.lease, self._emit
+        between_tokens = metrics.BETWEEN_TOKENS.labels(request.model)
+        result: pb.Result | None = None
+        while isinstance(event := await call.read(), pb.GenerateResponse):
+            if event.HasField("result"):
+                result = event.result
+                continue
+            ids = event.token.ids
+            request.resume_ids.extend(ids)
+            emit(event)
+            if not ids:
+                continue
+            now = monotonic()
+            if self._last_token_at is None:
+                metrics.FIRST_TOKEN.labels(request.model).observe(now - self._began)
+            else:
+                between_tokens.observe((now - self._last_token_at) / len(ids))
+            self._last_token_at = now
+            if not lease.generated_tokens:
+                attempt.worker.progressed()
+            lease.generated_tokens += len(ids)
         if result is None:
             raise Unavailable("the worker ended the reply with no result")
         return result
