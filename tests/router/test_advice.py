@@ -82,7 +82,8 @@ def test_rules_pick_the_model_and_device_once_a_conversation(tmp_path):
             c for c in psutil.Process(server.pid).children() if "layaway.scorer" in c.cmdline()
         ]
         scorer.kill()
-        wait_until(lambda: scorer.status() == psutil.STATUS_ZOMBIE)
+        # The first thread turns zombie early; the router sees the death once all have gone.
+        wait_until(lambda: scorer.status() == psutil.STATUS_ZOMBIE and scorer.num_threads() <= 1)
         assert reply(server.stub, CODE + " Add tests.").model == "coder"
 
 
