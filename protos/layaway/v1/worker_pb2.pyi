@@ -257,6 +257,7 @@ class ModelStatus(_message.Message):
     HOST_BYTES_FIELD_NUMBER: _builtins.int
     DEVICE_BYTES_FIELD_NUMBER: _builtins.int
     REQUIRED_BYTES_FIELD_NUMBER: _builtins.int
+    FIT_FIELD_NUMBER: _builtins.int
     SPEED_FIELD_NUMBER: _builtins.int
     WORK_FIELD_NUMBER: _builtins.int
     CONVERSATIONS_FIELD_NUMBER: _builtins.int
@@ -311,6 +312,10 @@ class ModelStatus(_message.Message):
         """What it can do. A call that needs anything else is UNIMPLEMENTED."""
 
     @_builtins.property
+    def fit(self) -> Global___ModelFit:
+        """What went where. Set while it is ACTIVE, if its backend says."""
+
+    @_builtins.property
     def speed(self) -> Global___Speed:
         """Unset until it has first been ACTIVE on this device."""
 
@@ -342,6 +347,7 @@ class ModelStatus(_message.Message):
         host_bytes: _builtins.int = ...,
         device_bytes: _builtins.int = ...,
         required_bytes: _builtins.int = ...,
+        fit: Global___ModelFit | None = ...,
         speed: Global___Speed | None = ...,
         work: _abc.Iterable[Global___Work] | None = ...,
         conversations: _abc.Iterable[Global___Conversation] | None = ...,
@@ -350,13 +356,87 @@ class ModelStatus(_message.Message):
         steps: _builtins.int = ...,
         chat_format: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["speed", b"speed"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["fit", b"fit", "speed", b"speed"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "backend", b"backend", "capabilities", b"capabilities", "chat_format", b"chat_format", "context", b"context", "conversations", b"conversations", "device_bytes", b"device_bytes", "fingerprint", b"fingerprint", "format", b"format", "host_bytes", b"host_bytes", "kv_tokens", b"kv_tokens", "kv_used_tokens", b"kv_used_tokens", "last_error", b"last_error", "loading", b"loading", "name", b"name", "parameters", b"parameters", "quantization", b"quantization", "required_bytes", b"required_bytes", "shape", b"shape", "slots", b"slots", "speed", b"speed", "state", b"state", "steps", b"steps", "work", b"work"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "backend", b"backend", "capabilities", b"capabilities", "chat_format", b"chat_format", "context", b"context", "conversations", b"conversations", "device_bytes", b"device_bytes", "fingerprint", b"fingerprint", "fit", b"fit", "format", b"format", "host_bytes", b"host_bytes", "kv_tokens", b"kv_tokens", "kv_used_tokens", b"kv_used_tokens", "last_error", b"last_error", "loading", b"loading", "name", b"name", "parameters", b"parameters", "quantization", b"quantization", "required_bytes", b"required_bytes", "shape", b"shape", "slots", b"slots", "speed", b"speed", "state", b"state", "steps", b"steps", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ModelStatus: _TypeAlias = ModelStatus  # noqa: Y015
+
+@_typing.final
+class ModelFit(_message.Message):
+    """How an ACTIVE model is divided between its device and host memory."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MEMORY_FIELD_NUMBER: _builtins.int
+    MEASURED_FIELD_NUMBER: _builtins.int
+    LAYERS_FIELD_NUMBER: _builtins.int
+    GPU_LAYERS_FIELD_NUMBER: _builtins.int
+    CPU_EXPERT_LAYERS_FIELD_NUMBER: _builtins.int
+    measured: _builtins.bool
+    """True if the sizes are llama.cpp's own, and false if they are estimated from the file's header."""
+    layers: _builtins.int
+    """The model's layers. The output counts as one."""
+    gpu_layers: _builtins.int
+    """How many of them are on a GPU."""
+    cpu_expert_layers: _builtins.int
+    """How many of those on a GPU have left their experts on the CPU."""
+    @_builtins.property
+    def memory(self) -> _containers.RepeatedCompositeFieldContainer[Global___DeviceMemory]:
+        """Each of the worker's cards, and then "cpu" for host memory."""
+
+    def __init__(
+        self,
+        *,
+        memory: _abc.Iterable[Global___DeviceMemory] | None = ...,
+        measured: _builtins.bool = ...,
+        layers: _builtins.int = ...,
+        gpu_layers: _builtins.int = ...,
+        cpu_expert_layers: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cpu_expert_layers", b"cpu_expert_layers", "gpu_layers", b"gpu_layers", "layers", b"layers", "measured", b"measured", "memory", b"memory"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ModelFit: _TypeAlias = ModelFit  # noqa: Y015
+
+@_typing.final
+class DeviceMemory(_message.Message):
+    """What a model holds on one device."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DEVICE_FIELD_NUMBER: _builtins.int
+    WEIGHT_BYTES_FIELD_NUMBER: _builtins.int
+    CACHE_BYTES_FIELD_NUMBER: _builtins.int
+    COMPUTE_BYTES_FIELD_NUMBER: _builtins.int
+    device: _builtins.str
+    """The device's name, such as "cuda0" or "cpu"."""
+    weight_bytes: _builtins.int
+    """Its weights, in bytes."""
+    cache_bytes: _builtins.int
+    """Its KV cache and recurrent state, in bytes."""
+    compute_bytes: _builtins.int
+    """The buffers that a step computes in, in bytes."""
+    def __init__(
+        self,
+        *,
+        device: _builtins.str = ...,
+        weight_bytes: _builtins.int = ...,
+        cache_bytes: _builtins.int = ...,
+        compute_bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_bytes", b"cache_bytes", "compute_bytes", b"compute_bytes", "device", b"device", "weight_bytes", b"weight_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DeviceMemory: _TypeAlias = DeviceMemory  # noqa: Y015
 
 @_typing.final
 class DescribeModelRequest(_message.Message):

@@ -41,6 +41,8 @@ function(layaway_prefetch target source latency)
 endfunction()
 
 function(layaway_extend_targets)
+  target_sources(llama PRIVATE "${LAYAWAY_NATIVE}/memory_breakdown.cpp")
+
   # The CPU backend is ggml-cpu or, with GGML_CPU_ALL_VARIANTS, ggml-cpu-haswell and the like.
   # Each variant has a helper, NAME-feats, that tests the processor and must run on any.
   get_directory_property(cpu_backends DIRECTORY ggml/src BUILDSYSTEM_TARGETS)
