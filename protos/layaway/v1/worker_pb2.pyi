@@ -73,6 +73,10 @@ class _CapabilityEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Capability
     """It reuses prefixes."""
     CAPABILITY_EMBEDDINGS: _Capability.ValueType  # 11
     """It embeds."""
+    CAPABILITY_VISION: _Capability.ValueType  # 12
+    """It reads images."""
+    CAPABILITY_RERANKING: _Capability.ValueType  # 13
+    """It scores documents against a query."""
 
 class Capability(_Capability, metaclass=_CapabilityEnumTypeWrapper): ...
 
@@ -99,6 +103,10 @@ CAPABILITY_PROMPT_CACHING: Capability.ValueType  # 10
 """It reuses prefixes."""
 CAPABILITY_EMBEDDINGS: Capability.ValueType  # 11
 """It embeds."""
+CAPABILITY_VISION: Capability.ValueType  # 12
+"""It reads images."""
+CAPABILITY_RERANKING: Capability.ValueType  # 13
+"""It scores documents against a query."""
 Global___Capability: _TypeAlias = Capability  # noqa: Y015
 
 @_typing.final

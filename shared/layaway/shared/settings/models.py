@@ -85,6 +85,8 @@ class ModelSettings(Group):
     keep_warm: bool = False
     """Idleness never takes it below WARM."""
 
+    projector: str | None = Field(default=None, min_length=1)
+    """The source of what lets it read images, or `off`. When unset, the one that comes with it."""
     draft: str | None = None
     """The source of a small model with the same vocabulary, for speculation."""
     chat_template: str | None = None

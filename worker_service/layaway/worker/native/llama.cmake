@@ -3,10 +3,9 @@
 
 set(LAYAWAY_NATIVE "${CMAKE_CURRENT_LIST_DIR}")
 
-# Only libllama is bound, and leaving out the rest more than halves the build.
+# Only libllama and libmtmd are bound, and leaving out the rest shortens the build.
 set(LLAMA_BUILD_COMMON OFF CACHE BOOL "" FORCE)
 set(LLAMA_BUILD_COMMON OFF)
-set(LLAVA_BUILD OFF CACHE BOOL "" FORCE)
 
 # Renaming two functions where ggml calls them sends those calls to ggml_ops.cpp.
 function(layaway_kernels target)
