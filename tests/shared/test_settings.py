@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from layaway.shared.errors import ConfigurationError
 from layaway.shared.settings import Settings
+from layaway.shared.settings.keys import KeySettings
 from layaway.shared.settings.loading import load_settings
 from layaway.shared.settings.models import ModelSettings, SamplingDefaults
 from layaway.shared.settings.router import Rule
@@ -168,7 +169,7 @@ def test_any_file_is_refused_cleanly_or_survives_the_trip_to_a_child(tmp_path_fa
         assert Settings.model_validate_json(loaded.model_dump_json()) == loaded
 
 
-@pytest.mark.parametrize("group", [Settings, ModelSettings, SamplingDefaults, Rule])
+@pytest.mark.parametrize("group", [Settings, ModelSettings, SamplingDefaults, Rule, KeySettings])
 def test_the_manual_lists_every_setting(group):
     manual = (ROOT / "docs/configuration.md").read_text(encoding="utf-8")
     assert [key for key in keys_of(group) if f"`{key}`" not in manual] == []

@@ -110,6 +110,7 @@ class GenerateRequest(_message.Message):
     TIME_FIELD_NUMBER: _builtins.int
     PROMPT_CACHE_KEY_FIELD_NUMBER: _builtins.int
     INFILL_FIELD_NUMBER: _builtins.int
+    BACKGROUND_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The model's name. Empty or "auto" lets the router choose; a worker takes its first model."""
     prompt: _builtins.str
@@ -149,6 +150,10 @@ class GenerateRequest(_message.Message):
     prompt_cache_key: _builtins.str
     """Steers a conversation's turns to the worker that has it, even after the client has edited its
     history. Unlike a session, any number of conversations may share one. Default: none.
+    """
+    background: _builtins.bool
+    """Background work: a router serves it from the slots that others leave, and pauses it for them.
+    Default: false, which leaves the priority to the caller's key.
     """
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Message]:
@@ -208,10 +213,11 @@ class GenerateRequest(_message.Message):
         time: _builtins.str = ...,
         prompt_cache_key: _builtins.str = ...,
         infill: Global___Infill | None = ...,
+        background: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_continue_final_message", b"_continue_final_message", "_parallel_tool_calls", b"_parallel_tool_calls", "constraint", b"constraint", "continue_final_message", b"continue_final_message", "infill", b"infill", "parallel_tool_calls", b"parallel_tool_calls", "params", b"params", "tool_choice", b"tool_choice"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_continue_final_message", b"_continue_final_message", "_parallel_tool_calls", b"_parallel_tool_calls", "activate", b"activate", "cache_salt", b"cache_salt", "constraint", b"constraint", "continue_final_message", b"continue_final_message", "device", b"device", "expected_tokens", b"expected_tokens", "infill", b"infill", "messages", b"messages", "model", b"model", "parallel_tool_calls", b"parallel_tool_calls", "params", b"params", "prompt", b"prompt", "prompt_cache_key", b"prompt_cache_key", "reasoning_effort", b"reasoning_effort", "resume_ids", b"resume_ids", "session", b"session", "template_kwargs", b"template_kwargs", "time", b"time", "token_ids", b"token_ids", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_continue_final_message", b"_continue_final_message", "_parallel_tool_calls", b"_parallel_tool_calls", "activate", b"activate", "background", b"background", "cache_salt", b"cache_salt", "constraint", b"constraint", "continue_final_message", b"continue_final_message", "device", b"device", "expected_tokens", b"expected_tokens", "infill", b"infill", "messages", b"messages", "model", b"model", "parallel_tool_calls", b"parallel_tool_calls", "params", b"params", "prompt", b"prompt", "prompt_cache_key", b"prompt_cache_key", "reasoning_effort", b"reasoning_effort", "resume_ids", b"resume_ids", "session", b"session", "template_kwargs", b"template_kwargs", "time", b"time", "token_ids", b"token_ids", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__continue_final_message: _TypeAlias = _typing.Literal["continue_final_message"]  # noqa: Y015
     _WhichOneofArgType__continue_final_message: _TypeAlias = _typing.Literal["_continue_final_message", b"_continue_final_message"]  # noqa: Y015

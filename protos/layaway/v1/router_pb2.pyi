@@ -198,6 +198,7 @@ class RouterStatus(_message.Message):
     DECISIONS_FIELD_NUMBER: _builtins.int
     SCORER_FIELD_NUMBER: _builtins.int
     HTTP_PORT_FIELD_NUMBER: _builtins.int
+    KEYS_FIELD_NUMBER: _builtins.int
     policy: _builtins.str
     """The policy in use."""
     in_flight: _builtins.int
@@ -216,6 +217,10 @@ class RouterStatus(_message.Message):
     def decisions(self) -> _containers.RepeatedCompositeFieldContainer[Global___RoutingDecision]:
         """The latest decisions, newest first; at most 50. Only an operator sees those of other keys."""
 
+    @_builtins.property
+    def keys(self) -> _containers.RepeatedCompositeFieldContainer[Global___KeyUsage]:
+        """Every key for an operator, and only their own for anyone else."""
+
     def __init__(
         self,
         *,
@@ -226,14 +231,87 @@ class RouterStatus(_message.Message):
         decisions: _abc.Iterable[Global___RoutingDecision] | None = ...,
         scorer: _builtins.str = ...,
         http_port: _builtins.int = ...,
+        keys: _abc.Iterable[Global___KeyUsage] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["decisions", b"decisions", "http_port", b"http_port", "in_flight", b"in_flight", "policy", b"policy", "scorer", b"scorer", "waiting", b"waiting", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decisions", b"decisions", "http_port", b"http_port", "in_flight", b"in_flight", "keys", b"keys", "policy", b"policy", "scorer", b"scorer", "waiting", b"waiting", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___RouterStatus: _TypeAlias = RouterStatus  # noqa: Y015
+
+@_typing.final
+class KeyUsage(_message.Message):
+    """A key's terms, and what it has used through this router since the router started."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    WEIGHT_FIELD_NUMBER: _builtins.int
+    BACKGROUND_FIELD_NUMBER: _builtins.int
+    MAX_SLOTS_FIELD_NUMBER: _builtins.int
+    TOKENS_PER_MINUTE_FIELD_NUMBER: _builtins.int
+    RUNNING_FIELD_NUMBER: _builtins.int
+    WAITING_FIELD_NUMBER: _builtins.int
+    REQUESTS_FIELD_NUMBER: _builtins.int
+    REFUSED_FIELD_NUMBER: _builtins.int
+    PAUSES_FIELD_NUMBER: _builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    REUSED_TOKENS_FIELD_NUMBER: _builtins.int
+    COMPLETION_TOKENS_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """NAME for [keys.NAME], "api_key:N" for the Nth of that list, or "operator". Empty on a server
+    with no keys.
+    """
+    weight: _builtins.float
+    """Busy keys share the workers in proportion to this."""
+    background: _builtins.bool
+    """All its requests are background work."""
+    max_slots: _builtins.int
+    """The most requests that it may have unfinished; 0 for no limit."""
+    tokens_per_minute: _builtins.int
+    """The most tokens a minute that it may have computed; 0 for no limit."""
+    running: _builtins.int
+    """Its requests that hold a slot now."""
+    waiting: _builtins.int
+    """Its requests that wait for one now, paused replies included."""
+    requests: _builtins.int
+    """Its requests that have ended, however they did, without those that were refused."""
+    refused: _builtins.int
+    """Its requests that a limit or a full queue refused."""
+    pauses: _builtins.int
+    """How many times its replies were paused for others."""
+    prompt_tokens: _builtins.int
+    """The tokens in its prompts. Those of a request that didn't finish are an estimate."""
+    reused_tokens: _builtins.int
+    """Of those, the ones taken from a cache and not computed."""
+    completion_tokens: _builtins.int
+    """The tokens in its replies, so far."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        weight: _builtins.float = ...,
+        background: _builtins.bool = ...,
+        max_slots: _builtins.int = ...,
+        tokens_per_minute: _builtins.int = ...,
+        running: _builtins.int = ...,
+        waiting: _builtins.int = ...,
+        requests: _builtins.int = ...,
+        refused: _builtins.int = ...,
+        pauses: _builtins.int = ...,
+        prompt_tokens: _builtins.int = ...,
+        reused_tokens: _builtins.int = ...,
+        completion_tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["background", b"background", "completion_tokens", b"completion_tokens", "max_slots", b"max_slots", "name", b"name", "pauses", b"pauses", "prompt_tokens", b"prompt_tokens", "refused", b"refused", "requests", b"requests", "reused_tokens", b"reused_tokens", "running", b"running", "tokens_per_minute", b"tokens_per_minute", "waiting", b"waiting", "weight", b"weight"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___KeyUsage: _TypeAlias = KeyUsage  # noqa: Y015
 
 @_typing.final
 class WorkerSummary(_message.Message):
@@ -323,6 +401,7 @@ class RoutingDecision(_message.Message):
     COMPLETION_TOKENS_FIELD_NUMBER: _builtins.int
     TOTAL_SECONDS_FIELD_NUMBER: _builtins.int
     GENERATED_TOKENS_FIELD_NUMBER: _builtins.int
+    KEY_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """The call's x-request-id."""
     unix_seconds: _builtins.float
@@ -337,6 +416,8 @@ class RoutingDecision(_message.Message):
     """From the request's arrival to that end, with queueing and earlier workers, in seconds."""
     generated_tokens: _builtins.int
     """The tokens that this worker wrote, whatever the outcome."""
+    key: _builtins.str
+    """The name of the caller's key, as in KeyUsage."""
     @_builtins.property
     def route(self) -> _route_pb2.Route:
         """The choice, with each candidate's prediction."""
@@ -352,10 +433,11 @@ class RoutingDecision(_message.Message):
         completion_tokens: _builtins.int = ...,
         total_seconds: _builtins.float = ...,
         generated_tokens: _builtins.int = ...,
+        key: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["route", b"route"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["completion_tokens", b"completion_tokens", "elapsed_seconds", b"elapsed_seconds", "generated_tokens", b"generated_tokens", "outcome", b"outcome", "request_id", b"request_id", "route", b"route", "total_seconds", b"total_seconds", "unix_seconds", b"unix_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["completion_tokens", b"completion_tokens", "elapsed_seconds", b"elapsed_seconds", "generated_tokens", b"generated_tokens", "key", b"key", "outcome", b"outcome", "request_id", b"request_id", "route", b"route", "total_seconds", b"total_seconds", "unix_seconds", b"unix_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

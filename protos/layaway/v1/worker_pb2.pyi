@@ -568,6 +568,7 @@ class Work(_message.Message):
     GENERATED_TOKENS_FIELD_NUMBER: _builtins.int
     EXPECTED_TOKENS_FIELD_NUMBER: _builtins.int
     CALL_ID_FIELD_NUMBER: _builtins.int
+    SHARE_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """The call's x-request-id."""
     running: _builtins.bool
@@ -580,6 +581,8 @@ class Work(_message.Message):
     """The request's expected_tokens; 0 when unknown."""
     call_id: _builtins.str
     """The call's x-layaway-call-id: unique, unlike request_id. Empty when no router sent it."""
+    share: _builtins.str
+    """The call's x-layaway-share, which tells other routers whose work this is and what it weighs."""
     def __init__(
         self,
         *,
@@ -589,10 +592,11 @@ class Work(_message.Message):
         generated_tokens: _builtins.int = ...,
         expected_tokens: _builtins.int = ...,
         call_id: _builtins.str = ...,
+        share: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "expected_tokens", b"expected_tokens", "generated_tokens", b"generated_tokens", "prefill_tokens", b"prefill_tokens", "request_id", b"request_id", "running", b"running"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "expected_tokens", b"expected_tokens", "generated_tokens", b"generated_tokens", "prefill_tokens", b"prefill_tokens", "request_id", b"request_id", "running", b"running", "share", b"share"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

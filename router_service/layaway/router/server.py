@@ -69,7 +69,7 @@ class Router(Service):
             _ = settings.credential
         self._settings = settings
         self.why_unready = "" if has_a_model else "no model could be fetched"
-        self.gate = PublicGate(settings)
+        self.gate: PublicGate = PublicGate(settings)
 
         models = settings.models.values()
         devices = [each for each in local or () if any(m.runs_on(each.name) for m in models)]

@@ -19,7 +19,7 @@ from layaway.router.api.openai.routes import OPENAI
 from layaway.router.api.responses.routes import RESPONSES
 from layaway.router.api.systemone.routes import SYSTEMONE
 from layaway.router.requests.gateway import Gateway
-from layaway.shared.runtime.auth import Gate
+from layaway.shared.runtime.auth import PublicGate
 from layaway.shared.settings.server import ServerSettings
 
 PROTOCOLS = (OPENAI, RESPONSES, ANTHROPIC, OLLAMA, SYSTEMONE, LLAMA_SERVER, CONSOLE)
@@ -37,7 +37,7 @@ def routes(gateway: Gateway) -> list[BaseRoute]:
     return [Mount("", ExceptionMiddleware(router, {HTTPException: _no_route}))]
 
 
-def wrap(app: ASGIApp, gate: Gate, settings: ServerSettings) -> ASGIApp:
+def wrap(app: ASGIApp, gate: PublicGate, settings: ServerSettings) -> ASGIApp:
     return Guard(app, PROTOCOLS, gate, settings)
 
 

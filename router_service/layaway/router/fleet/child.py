@@ -23,6 +23,7 @@ _PRIVATE: dict[str, Any] = {
     "grpc_port": 0,
     "http_port": 0,
     "api_keys": [],
+    "keys": {},
     "operator_key": None,
     "tls_cert": None,
     "tls_key": None,

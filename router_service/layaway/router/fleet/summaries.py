@@ -50,5 +50,5 @@ def model_status(worker: WorkerHandle, model: worker_pb2.ModelStatus) -> worker_
     shown.last_error = stats.mismatch or model.last_error or stats.load_failure
     del shown.conversations[:]
     for work in shown.work:
-        work.request_id = work.call_id = ""
+        work.request_id = work.call_id = work.share = ""
     return shown

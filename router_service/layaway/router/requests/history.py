@@ -21,7 +21,7 @@ class History:
     def add(self, route: route_pb2.Route, caller: Caller) -> router_pb2.RoutingDecision:
         """The request fills in how it ended."""
         decision = router_pb2.RoutingDecision(
-            request_id=caller.request_id, unix_seconds=time.time(), route=route
+            request_id=caller.request_id, key=caller.key_name, unix_seconds=time.time(), route=route
         )
         self._by_tenant.appendleft((caller.tenant, decision))
         return decision

@@ -5,16 +5,20 @@ import re
 import uuid
 from collections.abc import Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from hashlib import blake2b
 from typing import Protocol
 
-from layaway.shared.errors import PermissionDenied, Unauthenticated
+from layaway.shared.errors import ConfigurationError, PermissionDenied, Unauthenticated
+from layaway.shared.settings.keys import OPERATOR, KeyTerms
 from layaway.shared.settings.server import ServerSettings
 
 REQUEST_ID = "x-request-id"
 TENANT = "x-layaway-tenant"
 CALL_ID = "x-layaway-call-id"
+SHARE = "x-layaway-share"
+
+_DEFAULT_TERMS = KeyTerms()
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +30,11 @@ class Caller:
     """The caller's own name for its request, for logs. It need not be unique."""
     call_id: str = ""
     """The router's unique id for the request, by which it finds it in a worker's status."""
+    key_name: str = ""
+    """What the status and the metrics call its key. Only routers know it, and its terms."""
+    terms: KeyTerms = _DEFAULT_TERMS
+    share: str = ""
+    """Whose share the router counts the request towards. A worker shows it to other routers."""
 
     def require_operator(self, action: str) -> None:
         if not self.operator:
@@ -33,7 +42,12 @@ class Caller:
 
     def metadata(self) -> tuple[tuple[str, str], ...]:
         """What a router adds to the calls that it makes for this caller."""
-        return ((REQUEST_ID, self.request_id), (TENANT, self.tenant), (CALL_ID, self.call_id))
+        return (
+            (REQUEST_ID, self.request_id),
+            (TENANT, self.tenant),
+            (CALL_ID, self.call_id),
+            (SHARE, self.share),
+        )
 
 
 current_caller: ContextVar[Caller] = ContextVar("caller")
@@ -49,9 +63,22 @@ class PublicGate:
     """Checks a router's callers. Each key is a tenant; with no keys, everyone is the operator."""
 
     def __init__(self, settings: ServerSettings) -> None:
-        self._keys = dict.fromkeys(map(_digest, settings.api_keys), False)
-        if settings.operator_key:
-            self._keys[_digest(settings.operator_key)] = True
+        self._keys = _key_table(settings)
+
+    def replace_keys(self, settings: ServerSettings) -> None:
+        """Calls that are open go on. It refuses to leave a server that had keys with none."""
+        keys = _key_table(settings)
+        if self._keys and not keys:
+            raise ConfigurationError(
+                "the new settings have no key, which would open the server to everyone; "
+                "restart it if you mean that"
+            )
+        self._keys = keys
+
+    @property
+    def callers(self) -> list[Caller]:
+        """One for each key, or the one that everyone is when there are no keys."""
+        return list(self._keys.values()) or [Caller()]
 
     @property
     def open(self) -> bool:
@@ -64,7 +91,7 @@ class PublicGate:
         matches = [key for key in self._keys if hmac.compare_digest(key, presented)]
         if not matches:
             raise Unauthenticated("the API key is wrong")
-        return Caller(presented[:16].hex(), self._keys[presented], _request_id(headers))
+        return replace(self._keys[presented], request_id=_request_id(headers))
 
 
 class InternalGate:
@@ -76,7 +103,29 @@ class InternalGate:
     def admit(self, headers: Mapping[str, str]) -> Caller:
         if self._key and not hmac.compare_digest(self._key, _presented_key(headers)):
             raise Unauthenticated("the key is not the router's (--service-key)")
-        return Caller(headers.get(TENANT, ""), True, _request_id(headers), headers.get(CALL_ID, ""))
+        return Caller(
+            tenant=headers.get(TENANT, ""),
+            request_id=_request_id(headers),
+            call_id=headers.get(CALL_ID, ""),
+            share=headers.get(SHARE, ""),
+        )
+
+
+def _key_table(settings: ServerSettings) -> dict[bytes, Caller]:
+    """By the key's digest. A key that is both in `api_key` and in a table has the table's name."""
+    table = {}
+
+    def add(key: str, name: str, terms: KeyTerms = _DEFAULT_TERMS) -> None:
+        digest = _digest(key)
+        table[digest] = Caller(digest[:16].hex(), name == OPERATOR, key_name=name, terms=terms)
+
+    for number, key in enumerate(settings.api_keys, 1):
+        add(key, f"api_key:{number}")
+    for name, named in settings.keys.items():
+        add(named.key, name, KeyTerms(**named.model_dump(exclude={"key"})))
+    if settings.operator_key:
+        add(settings.operator_key, OPERATOR)
+    return table
 
 
 def _digest(key: str) -> bytes:

@@ -99,7 +99,7 @@ class Server:
 
     async def _start(self, on_listening: OnListening | None) -> None:
         settings = self._settings
-        keys = settings.api_keys or settings.operator_key
+        keys = settings.user_keys or settings.operator_key
         if not (is_loopback(settings.host) or keys or self._admits_only_routers()):
             log.warning("listening on %s with no key: whoever reaches it can use it", settings.host)
         try:

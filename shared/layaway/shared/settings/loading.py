@@ -12,6 +12,7 @@ from pydantic_core import ErrorDetails
 from layaway.shared.errors import ConfigurationError
 from layaway.shared.settings import Settings
 from layaway.shared.settings.file import read_file
+from layaway.shared.settings.keys import key_variable
 from layaway.shared.settings.models import split_model
 
 _KEYS = {name: field.alias or name for name, field in Settings.model_fields.items()}
@@ -36,6 +37,7 @@ def load_settings(
 
     arguments = models or filter(None, environment.get("LAYAWAY_MODELS", "").split(","))
     values["models"] = _merge_models(arguments, values.get("models", {}))
+    values["keys"] = _merge_keys(values.get("keys", {}), environment)
     try:
         return Settings.model_validate(values)
     except ValidationError as error:
@@ -49,7 +51,7 @@ def load_settings(
 
 def _read_variables(environment: Mapping[str, str]) -> dict[str, str]:
     values = {}
-    for key in {*_KEYS, *_KEYS.values()} - {"models"}:
+    for key in {*_KEYS, *_KEYS.values()} - {"models", "keys"}:
         value = environment.get(f"LAYAWAY_{key.upper()}", "").strip()
         # Kubernetes injects NAME_PORT=tcp://... for each Service, and ours are named layaway-*.
         if value and not value.startswith("tcp://"):
@@ -71,19 +73,34 @@ def _merge_models(arguments: Iterable[str], tables: Any) -> dict[str, Any]:
     return models | {name: table for name, table in tables.items() if name not in models}
 
 
+def _merge_keys(tables: Any, environment: Mapping[str, str]) -> dict[str, Any]:
+    """A key may come from a variable, so that the file needn't hold a secret."""
+    if not isinstance(tables, dict) or not all(isinstance(t, dict) for t in tables.values()):
+        raise ConfigurationError("keys: write each as a table, [keys.NAME], with a key")
+    secrets = {name: environment.get(key_variable(name), "").strip() for name in tables}
+    return tables | {name: {**tables[name], "key": key} for name, key in secrets.items() if key}
+
+
 def _explain(error: ErrorDetails) -> str:
-    place = ".".join(map(str, error["loc"]))
+    place = ".".join(map(str, error["loc"])).removesuffix(".[key]")
     if error["type"] == "extra_forbidden":
         return f"unknown setting {place}; {_hint(error['loc'], error['input'])}"
+    is_named_key = error["loc"][:1] == ("keys",) and error["loc"][2:] == ("key",)
+    if is_named_key and error["type"] == "missing":
+        return f"{place} is missing; set it there, or set {key_variable(str(error['loc'][1]))}"
     message = error["msg"].removeprefix("Value error, ")
     if not place:
         return message
-    shown = isinstance(error["input"], str | int | float) and "_key" not in place
+    shown = isinstance(error["input"], str | int | float) and not (is_named_key or "_key" in place)
     return f"{place}: {message}" + (f", not {error['input']!r}" if shown else "")
 
 
 def _hint(location: Sequence[str | int], value: Any) -> str:
     *table, key = location
+    if len(table) == 2 and table[0] == "keys" and isinstance(value, dict):
+        return f'quote a name that has a dot, as in [keys."{table[1]}.{key}"]'
+    if len(table) == 2 and table[0] == "keys" and key == "api_key":
+        return "in this table it is called key"
     if table and key in _KEYS.values():
         return "it belongs above the file's first [table]"
     if len(table) == 2 and table[0] == "models" and isinstance(value, dict) and "source" in value:

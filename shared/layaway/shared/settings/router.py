@@ -71,6 +71,8 @@ class RouterSettings(Group):
 
     max_queue: NonNegativeInt = 512
     """Requests that may wait for a slot, beyond which new ones are refused."""
+    metrics_by_key: bool = False
+    """Adds series for each key to `/metrics`, which anyone who reaches the port can read."""
     worker_wait: Seconds = 10
     """How long a request waits while every worker that could run it is down."""
     stall_timeout: float = Field(default=5, ge=2)

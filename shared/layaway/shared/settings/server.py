@@ -6,6 +6,7 @@ from pydantic import Field, PositiveInt, model_validator
 
 from layaway.shared.errors import ConfigurationError
 from layaway.shared.settings.base import Group, Names, Port, Seconds, UserPath
+from layaway.shared.settings.keys import KeyName, KeySettings
 
 
 class ServerSettings(Group):
@@ -16,6 +17,7 @@ class ServerSettings(Group):
     """Open calls, beyond which new ones are refused."""
 
     api_keys: Names = Field(default=[], alias="api_key", repr=False)
+    keys: dict[KeyName, KeySettings] = {}
     operator_key: str | None = Field(default=None, min_length=1, repr=False)
     service_key: str | None = Field(default=None, min_length=1, repr=False)
     """The key that a router sends to workers and the scorer."""
@@ -37,15 +39,20 @@ class ServerSettings(Group):
     log_format: Literal["text", "json"] = "text"
 
     @property
+    def user_keys(self) -> list[str]:
+        """Every key but the operator's, named or not."""
+        return list(dict.fromkeys([*self.api_keys, *(each.key for each in self.keys.values())]))
+
+    @property
     def credential(self) -> str | None:
         """The one key that workers and the scorer accept."""
         if key := self.service_key or self.operator_key:
             return key
-        if len(self.api_keys) > 1:
+        if len(self.user_keys) > 1:
             raise ConfigurationError(
-                "with several api_key values, set service_key for the router to show to its workers"
+                "with several API keys, set service_key for the router to show to its workers"
             )
-        return self.api_keys[0] if self.api_keys else None
+        return next(iter(self.user_keys), None)
 
     @model_validator(mode="after")
     def _check_server(self) -> Self:
@@ -55,9 +62,18 @@ class ServerSettings(Group):
             raise ValueError("--tls-cert and --tls-key go together")
         if self.tls_ca and not self.tls_cert:
             raise ValueError("--tls-ca needs --tls-cert and --tls-key")
+        return self
+
+    @model_validator(mode="after")
+    def _check_keys(self) -> Self:
         if self.operator_key in self.api_keys:
             raise ValueError("--operator-key must differ from every --api-key")
-        for key in (*self.api_keys, self.operator_key or "", self.service_key or ""):
+        owners = {self.operator_key: "operator_key"}
+        for name, table in self.keys.items():
+            if table.key in owners:
+                raise ValueError(f"keys.{name} has the same key as {owners[table.key]}")
+            owners[table.key] = f"keys.{name}"
+        for key in (*self.user_keys, self.operator_key or "", self.service_key or ""):
             if not (key.isascii() and key.isprintable()) or key != key.strip():
                 raise ValueError(
                     "a key must be printable ASCII, with no space or newline around it"

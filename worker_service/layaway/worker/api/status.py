@@ -129,6 +129,7 @@ def _work(active: ActiveRequest) -> pb.Work:
     work = pb.Work(
         request_id=active.caller.request_id,
         call_id=active.caller.call_id,
+        share=active.caller.share,
         prefill_tokens=active.estimated_tokens,
         expected_tokens=active.expected_tokens,
     )

@@ -11,7 +11,7 @@ from layaway.router.api.http.errors import error_response
 from layaway.router.api.http.origins import Origins
 from layaway.router.api.http.protocol import HttpProtocol, protocol_at
 from layaway.shared.errors import LayawayError, Overloaded, PermissionDenied
-from layaway.shared.runtime.auth import REQUEST_ID, Caller, Gate, current_caller
+from layaway.shared.runtime.auth import REQUEST_ID, Caller, PublicGate, current_caller
 from layaway.shared.settings.server import ServerSettings
 
 _PROBES = {"/health", "/health/live", "/metrics"}
@@ -21,7 +21,11 @@ class Guard:
     """Refuses before any of a body is read. Routes find their caller in `current_caller`."""
 
     def __init__(
-        self, app: ASGIApp, protocols: Sequence[HttpProtocol], gate: Gate, settings: ServerSettings
+        self,
+        app: ASGIApp,
+        protocols: Sequence[HttpProtocol],
+        gate: PublicGate,
+        settings: ServerSettings,
     ) -> None:
         self._app = app
         self._protocols = protocols
@@ -62,7 +66,9 @@ class Guard:
 
     def _admit(self, scope: Scope) -> ASGIApp:
         headers = dict(Headers(scope=scope).items())
-        self._origins.check(headers)
+        # A server with keys needs no check of origins, because a stranger's page has no key.
+        if self._gate.open:
+            self._origins.check(headers)
         if scope["method"] == "OPTIONS" and "access-control-request-method" in headers:
             raise PermissionDenied("this origin isn't listed in --allow-origin")
         if scope["path"] in self._public:

@@ -16,8 +16,6 @@ class Origins:
     def __init__(self, settings: ServerSettings) -> None:
         self._allowed = {_normalise(origin) for origin in settings.allowed_origins}
         self._hosts = {*_LOCAL_NAMES, *(urlsplit(origin).hostname for origin in self._allowed)}
-        # A server with keys needs no check of origins, because a stranger's page has no key.
-        self._guarded = not (settings.api_keys or settings.operator_key or "*" in self._allowed)
         self._loopback = is_loopback(settings.host)
 
     def grants(self, origin: str) -> bool:
@@ -25,7 +23,7 @@ class Origins:
         return "*" in self._allowed or origin.lower() in self._allowed
 
     def check(self, headers: Mapping[str, str]) -> None:
-        if not self._guarded:
+        if "*" in self._allowed:
             return
         host, origin = headers.get("host", ""), headers.get("origin")
         # After DNS rebinding a stranger's page counts as same-origin; only Host gives it away.
