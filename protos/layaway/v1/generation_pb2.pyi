@@ -111,6 +111,7 @@ class GenerateRequest(_message.Message):
     PROMPT_CACHE_KEY_FIELD_NUMBER: _builtins.int
     INFILL_FIELD_NUMBER: _builtins.int
     BACKGROUND_FIELD_NUMBER: _builtins.int
+    RESUME_TEXT_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The model's name. Empty or "auto" lets the router choose; a worker takes its first model."""
     prompt: _builtins.str
@@ -154,6 +155,10 @@ class GenerateRequest(_message.Message):
     background: _builtins.bool
     """Background work: a router serves it from the slots that others leave, and pauses it for them.
     Default: false, which leaves the priority to the caller's key.
+    """
+    resume_text: _builtins.str
+    """The answer that resume_ids have released, if another kind of server wrote them or is to read
+    them. A worker that would release other text refuses with UNIMPLEMENTED. Only routers set it.
     """
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Message]:
@@ -214,19 +219,24 @@ class GenerateRequest(_message.Message):
         prompt_cache_key: _builtins.str = ...,
         infill: Global___Infill | None = ...,
         background: _builtins.bool = ...,
+        resume_text: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_continue_final_message", b"_continue_final_message", "_parallel_tool_calls", b"_parallel_tool_calls", "constraint", b"constraint", "continue_final_message", b"continue_final_message", "infill", b"infill", "parallel_tool_calls", b"parallel_tool_calls", "params", b"params", "tool_choice", b"tool_choice"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_continue_final_message", b"_continue_final_message", "_parallel_tool_calls", b"_parallel_tool_calls", "_resume_text", b"_resume_text", "constraint", b"constraint", "continue_final_message", b"continue_final_message", "infill", b"infill", "parallel_tool_calls", b"parallel_tool_calls", "params", b"params", "resume_text", b"resume_text", "tool_choice", b"tool_choice"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_continue_final_message", b"_continue_final_message", "_parallel_tool_calls", b"_parallel_tool_calls", "activate", b"activate", "background", b"background", "cache_salt", b"cache_salt", "constraint", b"constraint", "continue_final_message", b"continue_final_message", "device", b"device", "expected_tokens", b"expected_tokens", "infill", b"infill", "messages", b"messages", "model", b"model", "parallel_tool_calls", b"parallel_tool_calls", "params", b"params", "prompt", b"prompt", "prompt_cache_key", b"prompt_cache_key", "reasoning_effort", b"reasoning_effort", "resume_ids", b"resume_ids", "session", b"session", "template_kwargs", b"template_kwargs", "time", b"time", "token_ids", b"token_ids", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_continue_final_message", b"_continue_final_message", "_parallel_tool_calls", b"_parallel_tool_calls", "_resume_text", b"_resume_text", "activate", b"activate", "background", b"background", "cache_salt", b"cache_salt", "constraint", b"constraint", "continue_final_message", b"continue_final_message", "device", b"device", "expected_tokens", b"expected_tokens", "infill", b"infill", "messages", b"messages", "model", b"model", "parallel_tool_calls", b"parallel_tool_calls", "params", b"params", "prompt", b"prompt", "prompt_cache_key", b"prompt_cache_key", "reasoning_effort", b"reasoning_effort", "resume_ids", b"resume_ids", "resume_text", b"resume_text", "session", b"session", "template_kwargs", b"template_kwargs", "time", b"time", "token_ids", b"token_ids", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__continue_final_message: _TypeAlias = _typing.Literal["continue_final_message"]  # noqa: Y015
     _WhichOneofArgType__continue_final_message: _TypeAlias = _typing.Literal["_continue_final_message", b"_continue_final_message"]  # noqa: Y015
     _WhichOneofReturnType__parallel_tool_calls: _TypeAlias = _typing.Literal["parallel_tool_calls"]  # noqa: Y015
     _WhichOneofArgType__parallel_tool_calls: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls"]  # noqa: Y015
+    _WhichOneofReturnType__resume_text: _TypeAlias = _typing.Literal["resume_text"]  # noqa: Y015
+    _WhichOneofArgType__resume_text: _TypeAlias = _typing.Literal["_resume_text", b"_resume_text"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__continue_final_message) -> _WhichOneofReturnType__continue_final_message | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__parallel_tool_calls) -> _WhichOneofReturnType__parallel_tool_calls | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__resume_text) -> _WhichOneofReturnType__resume_text | None: ...
 
 Global___GenerateRequest: _TypeAlias = GenerateRequest  # noqa: Y015
 
@@ -910,7 +920,9 @@ class Token(_message.Message):
     """More of the text between the think tags."""
     @_builtins.property
     def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The tokens, an end-of-generation token included."""
+        """The tokens, an end-of-generation token included. Empty once an upstream has had a part in the
+        reply, which the caller then can't resume.
+        """
 
     @_builtins.property
     def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCall]:

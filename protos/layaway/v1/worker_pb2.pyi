@@ -188,6 +188,7 @@ class WorkerStatus(_message.Message):
     MODELS_FIELD_NUMBER: _builtins.int
     DEVICE_PROGRESS_FIELD_NUMBER: _builtins.int
     LOAD_PROGRESS_FIELD_NUMBER: _builtins.int
+    OUTAGE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The worker's name."""
     device: _builtins.str
@@ -212,6 +213,8 @@ class WorkerStatus(_message.Message):
     """Changes while the worker computes or reads from disk, as it does during a load. Unset while
     a load waits for an operator's hook, which has no time limit.
     """
+    outage: _builtins.str
+    """Why it can serve nothing for now, as when its upstream doesn't answer. Routers treat it as down."""
     @_builtins.property
     def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___ModelStatus]:
         """The models that may run here."""
@@ -231,10 +234,11 @@ class WorkerStatus(_message.Message):
         models: _abc.Iterable[Global___ModelStatus] | None = ...,
         device_progress: _builtins.int = ...,
         load_progress: _builtins.int | None = ...,
+        outage: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_load_progress", b"_load_progress", "load_progress", b"load_progress"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_load_progress", b"_load_progress", "description", b"description", "device", b"device", "device_progress", b"device_progress", "draining", b"draining", "instance", b"instance", "load_progress", b"load_progress", "memory_budget_bytes", b"memory_budget_bytes", "memory_used_bytes", b"memory_used_bytes", "models", b"models", "name", b"name", "pid", b"pid", "step_seconds", b"step_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_load_progress", b"_load_progress", "description", b"description", "device", b"device", "device_progress", b"device_progress", "draining", b"draining", "instance", b"instance", "load_progress", b"load_progress", "memory_budget_bytes", b"memory_budget_bytes", "memory_used_bytes", b"memory_used_bytes", "models", b"models", "name", b"name", "outage", b"outage", "pid", b"pid", "step_seconds", b"step_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__load_progress: _TypeAlias = _typing.Literal["load_progress"]  # noqa: Y015
     _WhichOneofArgType__load_progress: _TypeAlias = _typing.Literal["_load_progress", b"_load_progress"]  # noqa: Y015
@@ -273,6 +277,7 @@ class ModelStatus(_message.Message):
     KV_USED_TOKENS_FIELD_NUMBER: _builtins.int
     STEPS_FIELD_NUMBER: _builtins.int
     CHAT_FORMAT_FIELD_NUMBER: _builtins.int
+    RESUMPTION_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The name that requests use."""
     state: Global___ModelState.ValueType
@@ -335,6 +340,10 @@ class ModelStatus(_message.Message):
     def conversations(self) -> _containers.RepeatedCompositeFieldContainer[Global___Conversation]:
         """Its cached conversations in every tier, latest first; at most 256."""
 
+    @_builtins.property
+    def resumption(self) -> Global___Resumption:
+        """How it goes on with a reply that began elsewhere. Older workers leave it unset, and only replay."""
+
     def __init__(
         self,
         *,
@@ -363,10 +372,11 @@ class ModelStatus(_message.Message):
         kv_used_tokens: _builtins.int = ...,
         steps: _builtins.int = ...,
         chat_format: _builtins.str = ...,
+        resumption: Global___Resumption | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["fit", b"fit", "speed", b"speed"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["fit", b"fit", "resumption", b"resumption", "speed", b"speed"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "backend", b"backend", "capabilities", b"capabilities", "chat_format", b"chat_format", "context", b"context", "conversations", b"conversations", "device_bytes", b"device_bytes", "fingerprint", b"fingerprint", "fit", b"fit", "format", b"format", "host_bytes", b"host_bytes", "kv_tokens", b"kv_tokens", "kv_used_tokens", b"kv_used_tokens", "last_error", b"last_error", "loading", b"loading", "name", b"name", "parameters", b"parameters", "quantization", b"quantization", "required_bytes", b"required_bytes", "shape", b"shape", "slots", b"slots", "speed", b"speed", "state", b"state", "steps", b"steps", "work", b"work"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "backend", b"backend", "capabilities", b"capabilities", "chat_format", b"chat_format", "context", b"context", "conversations", b"conversations", "device_bytes", b"device_bytes", "fingerprint", b"fingerprint", "fit", b"fit", "format", b"format", "host_bytes", b"host_bytes", "kv_tokens", b"kv_tokens", "kv_used_tokens", b"kv_used_tokens", "last_error", b"last_error", "loading", b"loading", "name", b"name", "parameters", b"parameters", "quantization", b"quantization", "required_bytes", b"required_bytes", "resumption", b"resumption", "shape", b"shape", "slots", b"slots", "speed", b"speed", "state", b"state", "steps", b"steps", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -445,6 +455,40 @@ class DeviceMemory(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DeviceMemory: _TypeAlias = DeviceMemory  # noqa: Y015
+
+@_typing.final
+class Resumption(_message.Message):
+    """How a replica goes on with a reply that began on another."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FOREIGN_FIELD_NUMBER: _builtins.int
+    PROMPT_FORMAT_FIELD_NUMBER: _builtins.int
+    CONTINUES_TEXT_FIELD_NUMBER: _builtins.int
+    foreign: _builtins.bool
+    """Another server writes its replies. So it can't replay a reply from its ids alone, and no worker
+    can replay its own.
+    """
+    prompt_format: _builtins.str
+    """Equal on two replicas whose tokenizers and chat templates match, so that each takes the other's
+    ids together with resume_text. Empty if it takes none, or if this isn't known yet.
+    """
+    continues_text: _builtins.bool
+    """It honours continue_final_message."""
+    def __init__(
+        self,
+        *,
+        foreign: _builtins.bool = ...,
+        prompt_format: _builtins.str = ...,
+        continues_text: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["continues_text", b"continues_text", "foreign", b"foreign", "prompt_format", b"prompt_format"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Resumption: _TypeAlias = Resumption  # noqa: Y015
 
 @_typing.final
 class DescribeModelRequest(_message.Message):

@@ -18,13 +18,13 @@ class Group(BaseModel):
     )
 
 
-def _split_commas(value: Any) -> Any:
+def split_commas(value: Any) -> Any:
     if isinstance(value, str):
         return [part.strip() for part in value.split(",") if part.strip()]
     return value
 
 
-Names = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_split_commas)]
+Names = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(split_commas)]
 """A list, or a comma-separated string as in an environment variable."""
 
 UserPath = Annotated[Path, AfterValidator(Path.expanduser)]

@@ -22,7 +22,10 @@ def read_file(path: Path) -> dict[str, Any]:
     except InvalidArgument as error:
         raise ConfigurationError(str(error)) from None
     models = table.get("models")
-    for each in (table, *(models.values() if isinstance(models, dict) else ())):
+    nested = [*models.values()] if isinstance(models, dict) else []
+    upstreams = table.get("upstream", table.get("upstreams"))
+    nested += upstreams if isinstance(upstreams, list) else [upstreams]
+    for each in (table, *nested):
         if isinstance(each, dict):
             _anchor_paths(each, path.absolute().parent)
     return table

@@ -6,6 +6,7 @@ from pydantic import ByteSize, Field, PositiveInt, model_validator
 
 from layaway.shared.settings.base import Group, Names, Seconds, UserPath
 from layaway.shared.settings.models import ContextSize, ModelSettings, Slots
+from layaway.shared.settings.upstream import Upstreams
 
 Bytes = Annotated[ByteSize, Field(ge=0)]
 """A number of bytes, or text such as `512MiB`."""
@@ -14,6 +15,8 @@ Bytes = Annotated[ByteSize, Field(ge=0)]
 class WorkerSettings(Group):
     models: dict[str, ModelSettings] = {}
     devices: Names = Field(default=[], alias="device")
+    upstreams: Upstreams = Field(default=[], alias="upstream")
+    """Other servers. A worker stands for one of them in place of a device."""
     name: str | None = None
     """The worker's name. Its host and device when unset."""
     ctx: ContextSize | None = None
