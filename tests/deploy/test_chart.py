@@ -238,21 +238,21 @@ def test_each_service_is_given_only_the_secrets_that_it_needs(full):
     assert secrets("layaway-worker-cpu") == secrets("layaway-scorer") == {"service-key", "token"}
 
 
-def test_policies_admit_only_routers_to_the_grpc_of_workers_and_the_scorer(full):
+def test_policies_admit_routers_to_the_scorer_and_routers_and_workers_to_workers(full):
     pods = {
         name: each["spec"]["template"]
         for (kind, name), each in full.items()
         if kind == "Deployment"
     }
     policies = [each["spec"] for (kind, _), each in full.items() if kind == "NetworkPolicy"]
+    workers = pods.keys() - {"layaway-router", "layaway-scorer"}
+    assert len(workers) > 1
     for name in pods.keys() - {"layaway-router"}:
         (policy,) = (p for p in policies if selects(p["podSelector"]["matchLabels"], pods[name]))
         (rule,) = (rule for rule in policy["ingress"] if {"port": 50051} in rule["ports"])
-        (peer,) = rule["from"]
-        admitted = [
-            n for n, pod in pods.items() if selects(peer["podSelector"]["matchLabels"], pod)
-        ]
-        assert admitted == ["layaway-router"]
+        peers = [peer["podSelector"]["matchLabels"] for peer in rule["from"]]
+        admitted = {n for n, pod in pods.items() if any(selects(peer, pod) for peer in peers)}
+        assert admitted == {"layaway-router", *(workers if name in workers else ())}
 
 
 def test_what_is_turned_off_leaves_no_trace():

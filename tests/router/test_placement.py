@@ -195,6 +195,14 @@ def test_state_moves_when_that_beats_waiting_and_the_weights_match(fingerprint, 
     assert (chosen.transfer is not None) == moves
 
 
+@pytest.mark.parametrize(("size", "moves"), [(10**6, True), (10**9, False)])
+def test_a_states_checkpoints_count_in_the_cost_of_moving_it(size, moves):
+    home, conversation = holding(view("home"))
+    conversation.bytes = size
+    options = Desk((home, conversation), view("b")).scheduler.preview(next_turn()).options
+    assert any(each.transfer for each in options) == moves
+
+
 def test_requests_sent_together_follow_their_prefix_before_any_report():
     desk = Desk(view("a", slots=8), view("b", slots=8))
     first = desk.submit(request(1, prompt_tokens=1000, prefix_hashes=TURN[:2]))

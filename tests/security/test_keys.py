@@ -58,7 +58,10 @@ def test_every_rpc_refuses_a_missing_or_wrong_key(fleet, service, rpc):
     for metadata in wrong_credentials(service):
         assert status_of(process, rpc, metadata) == "UNAUTHENTICATED", metadata
     admitted = status_of(process, rpc, bearer(RIGHT[service]))
-    assert admitted not in ("UNAUTHENTICATED", "UNIMPLEMENTED", "INTERNAL", "UNKNOWN")
+    if rpc.endswith("/FetchState"):
+        assert admitted == "UNAUTHENTICATED", "only a ticket opens it"
+    else:
+        assert admitted not in ("UNAUTHENTICATED", "UNIMPLEMENTED", "INTERNAL", "UNKNOWN")
 
 
 @pytest.mark.parametrize(("method", "path"), [*KEYED_ROUTES, ("GET", "/no/such/route")])

@@ -9,10 +9,13 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from layaway.client import Client
+from layaway.v1.generation_pb2 import SaveStateRequest
 from layaway.v1.router_pb2_grpc import RouterServiceStub
+from layaway.v1.worker_pb2 import PullStateRequest
+from layaway.v1.worker_pb2_grpc import WorkerServiceStub
 from tests.support.calls import greedy, refused
 from tests.support.certificates import write_certificates
-from tests.support.keyed import USER, bearer, http, keyed_fleet
+from tests.support.keyed import SERVICE, USER, bearer, http, keyed_fleet
 from tests.support.scripted import scripted
 from tests.support.stack import Process, wait_until
 
@@ -55,6 +58,22 @@ def test_a_request_crosses_all_three_services_and_the_client_needs_no_certificat
         answer = RouterServiceStub(channel).GenerateOnce(greedy("say(hi)"), metadata=bearer(USER))
     assert answer.result.text == "hi"
     assert answer.route.class_source == "classifier"
+
+
+def test_a_worker_fetches_state_with_its_own_certificate(secured, ours):
+    """It is its own peer here."""
+    worker, key = secured.worker, bearer(SERVICE)
+    with channel_to(worker, ours, ours) as channel:
+        stub = WorkerServiceStub(channel)
+        stub.GenerateOnce(greedy(session="s"), metadata=key)
+        offer = stub.OfferState(SaveStateRequest(session="s"), metadata=key)
+        pull = PullStateRequest(address=worker.address, ticket=next(offer).ticket)
+        with refused("UNAVAILABLE", "Hostname"):
+            list(stub.PullState(pull, metadata=key))
+        pull.tls_server_name = NAME
+        restored = list(stub.PullState(pull, metadata=key))[-1].restored
+    assert restored.tokens
+    assert not restored.rebuilt
 
 
 def test_the_python_client_speaks_it(secured, ours):

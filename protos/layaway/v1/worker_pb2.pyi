@@ -8,6 +8,7 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from layaway.v1 import generation_pb2 as _generation_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -656,12 +657,15 @@ class Conversation(_message.Message):
     MARKS_FIELD_NUMBER: _builtins.int
     SESSION_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
+    BYTES_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """What SaveState takes to hand it out."""
     session: _builtins.int
     """The hash of its owner and session, if it has one."""
     tokens: _builtins.int
     """Its length in tokens."""
+    bytes: _builtins.int
+    """About the size of its saved state, checkpoints included. 0 when the worker doesn't say."""
     @_builtins.property
     def marks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Chained hashes of the beginnings of its request and reply, shortest first."""
@@ -673,13 +677,119 @@ class Conversation(_message.Message):
         marks: _abc.Iterable[_builtins.int] | None = ...,
         session: _builtins.int | None = ...,
         tokens: _builtins.int = ...,
+        bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_session", b"_session", "session", b"session"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_session", b"_session", "id", b"id", "marks", b"marks", "session", b"session", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_session", b"_session", "bytes", b"bytes", "id", b"id", "marks", b"marks", "session", b"session", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__session: _TypeAlias = _typing.Literal["session"]  # noqa: Y015
     _WhichOneofArgType__session: _TypeAlias = _typing.Literal["_session", b"_session"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__session) -> _WhichOneofReturnType__session | None: ...
 
 Global___Conversation: _TypeAlias = Conversation  # noqa: Y015
+
+@_typing.final
+class StateOffer(_message.Message):
+    """A state that waits to be fetched."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TICKET_FIELD_NUMBER: _builtins.int
+    BYTES_FIELD_NUMBER: _builtins.int
+    ticket: _builtins.str
+    """A secret that opens this state once, within 10 seconds."""
+    bytes: _builtins.int
+    """The state's size."""
+    def __init__(
+        self,
+        *,
+        ticket: _builtins.str = ...,
+        bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes", b"bytes", "ticket", b"ticket"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StateOffer: _TypeAlias = StateOffer  # noqa: Y015
+
+@_typing.final
+class PullStateRequest(_message.Message):
+    """Names the peer to fetch a state from."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    TLS_SERVER_NAME_FIELD_NUMBER: _builtins.int
+    TICKET_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    """The model's name. Default: the first."""
+    address: _builtins.str
+    """The peer's gRPC address, as HOST:PORT."""
+    tls_server_name: _builtins.str
+    """The name to expect in the peer's certificate, with mutual TLS. Default: the address's host."""
+    ticket: _builtins.str
+    """From the peer's StateOffer."""
+    def __init__(
+        self,
+        *,
+        model: _builtins.str = ...,
+        address: _builtins.str = ...,
+        tls_server_name: _builtins.str = ...,
+        ticket: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "model", b"model", "ticket", b"ticket", "tls_server_name", b"tls_server_name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PullStateRequest: _TypeAlias = PullStateRequest  # noqa: Y015
+
+@_typing.final
+class PullStateResponse(_message.Message):
+    """The progress of a pull, and last its result."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RECEIVED_BYTES_FIELD_NUMBER: _builtins.int
+    RESTORED_FIELD_NUMBER: _builtins.int
+    received_bytes: _builtins.int
+    """The bytes that have arrived since the message before."""
+    @_builtins.property
+    def restored(self) -> _generation_pb2.RestoreStateResponse:
+        """Set in the last message."""
+
+    def __init__(
+        self,
+        *,
+        received_bytes: _builtins.int = ...,
+        restored: _generation_pb2.RestoreStateResponse | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["restored", b"restored"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["received_bytes", b"received_bytes", "restored", b"restored"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PullStateResponse: _TypeAlias = PullStateResponse  # noqa: Y015
+
+@_typing.final
+class FetchStateRequest(_message.Message):
+    """Asks for the state that the call's ticket opens."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FetchStateRequest: _TypeAlias = FetchStateRequest  # noqa: Y015

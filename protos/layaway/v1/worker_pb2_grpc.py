@@ -126,6 +126,21 @@ class WorkerServiceStub:
                 request_serializer=layaway_dot_v1_dot_generation__pb2.ClearStateRequest.SerializeToString,
                 response_deserializer=layaway_dot_v1_dot_generation__pb2.ClearStateResponse.FromString,
                 _registered_method=True)
+        self.OfferState = channel.unary_stream(
+                '/layaway.v1.WorkerService/OfferState',
+                request_serializer=layaway_dot_v1_dot_generation__pb2.SaveStateRequest.SerializeToString,
+                response_deserializer=layaway_dot_v1_dot_worker__pb2.StateOffer.FromString,
+                _registered_method=True)
+        self.PullState = channel.unary_stream(
+                '/layaway.v1.WorkerService/PullState',
+                request_serializer=layaway_dot_v1_dot_worker__pb2.PullStateRequest.SerializeToString,
+                response_deserializer=layaway_dot_v1_dot_worker__pb2.PullStateResponse.FromString,
+                _registered_method=True)
+        self.FetchState = channel.unary_stream(
+                '/layaway.v1.WorkerService/FetchState',
+                request_serializer=layaway_dot_v1_dot_worker__pb2.FetchStateRequest.SerializeToString,
+                response_deserializer=layaway_dot_v1_dot_generation__pb2.StateChunk.FromString,
+                _registered_method=True)
 
 
 class WorkerServiceServicer:
@@ -258,6 +273,28 @@ class WorkerServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def OfferState(self, request, context):
+        """Copies a state for another worker to fetch, and sends its ticket. The call then stays open
+        until the state has been fetched or the ticket has expired. Cancelling it withdraws the state.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PullState(self, request, context):
+        """Fetches a state that another worker has offered, and restores it under the same owner.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def FetchState(self, request, context):
+        """Streams an offered state out, once. It takes no key, only the metadata x-layaway-ticket.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -350,6 +387,21 @@ def add_WorkerServiceServicer_to_server(servicer, server):
                     servicer.ClearState,
                     request_deserializer=layaway_dot_v1_dot_generation__pb2.ClearStateRequest.FromString,
                     response_serializer=layaway_dot_v1_dot_generation__pb2.ClearStateResponse.SerializeToString,
+            ),
+            'OfferState': grpc.unary_stream_rpc_method_handler(
+                    servicer.OfferState,
+                    request_deserializer=layaway_dot_v1_dot_generation__pb2.SaveStateRequest.FromString,
+                    response_serializer=layaway_dot_v1_dot_worker__pb2.StateOffer.SerializeToString,
+            ),
+            'PullState': grpc.unary_stream_rpc_method_handler(
+                    servicer.PullState,
+                    request_deserializer=layaway_dot_v1_dot_worker__pb2.PullStateRequest.FromString,
+                    response_serializer=layaway_dot_v1_dot_worker__pb2.PullStateResponse.SerializeToString,
+            ),
+            'FetchState': grpc.unary_stream_rpc_method_handler(
+                    servicer.FetchState,
+                    request_deserializer=layaway_dot_v1_dot_worker__pb2.FetchStateRequest.FromString,
+                    response_serializer=layaway_dot_v1_dot_generation__pb2.StateChunk.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -839,6 +891,87 @@ class WorkerService:
             '/layaway.v1.WorkerService/ClearState',
             layaway_dot_v1_dot_generation__pb2.ClearStateRequest.SerializeToString,
             layaway_dot_v1_dot_generation__pb2.ClearStateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def OfferState(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/layaway.v1.WorkerService/OfferState',
+            layaway_dot_v1_dot_generation__pb2.SaveStateRequest.SerializeToString,
+            layaway_dot_v1_dot_worker__pb2.StateOffer.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PullState(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/layaway.v1.WorkerService/PullState',
+            layaway_dot_v1_dot_worker__pb2.PullStateRequest.SerializeToString,
+            layaway_dot_v1_dot_worker__pb2.PullStateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FetchState(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/layaway.v1.WorkerService/FetchState',
+            layaway_dot_v1_dot_worker__pb2.FetchStateRequest.SerializeToString,
+            layaway_dot_v1_dot_generation__pb2.StateChunk.FromString,
             options,
             channel_credentials,
             insecure,

@@ -70,6 +70,14 @@ class WorkerServiceStub:
     """Streams a saved state in. A state that is refused changes nothing."""
     ClearState: _grpc.UnaryUnaryMultiCallable[_generation_pb2.ClearStateRequest, _generation_pb2.ClearStateResponse]
     """Drops cached state."""
+    OfferState: _grpc.UnaryStreamMultiCallable[_generation_pb2.SaveStateRequest, _worker_pb2.StateOffer]
+    """Copies a state for another worker to fetch, and sends its ticket. The call then stays open
+    until the state has been fetched or the ticket has expired. Cancelling it withdraws the state.
+    """
+    PullState: _grpc.UnaryStreamMultiCallable[_worker_pb2.PullStateRequest, _worker_pb2.PullStateResponse]
+    """Fetches a state that another worker has offered, and restores it under the same owner."""
+    FetchState: _grpc.UnaryStreamMultiCallable[_worker_pb2.FetchStateRequest, _generation_pb2.StateChunk]
+    """Streams an offered state out, once. It takes no key, only the metadata x-layaway-ticket."""
 
 @_typing.type_check_only
 class WorkerServiceAsyncStub(WorkerServiceStub):
@@ -112,6 +120,14 @@ class WorkerServiceAsyncStub(WorkerServiceStub):
     """Streams a saved state in. A state that is refused changes nothing."""
     ClearState: _aio.UnaryUnaryMultiCallable[_generation_pb2.ClearStateRequest, _generation_pb2.ClearStateResponse]  # type: ignore[assignment]
     """Drops cached state."""
+    OfferState: _aio.UnaryStreamMultiCallable[_generation_pb2.SaveStateRequest, _worker_pb2.StateOffer]  # type: ignore[assignment]
+    """Copies a state for another worker to fetch, and sends its ticket. The call then stays open
+    until the state has been fetched or the ticket has expired. Cancelling it withdraws the state.
+    """
+    PullState: _aio.UnaryStreamMultiCallable[_worker_pb2.PullStateRequest, _worker_pb2.PullStateResponse]  # type: ignore[assignment]
+    """Fetches a state that another worker has offered, and restores it under the same owner."""
+    FetchState: _aio.UnaryStreamMultiCallable[_worker_pb2.FetchStateRequest, _generation_pb2.StateChunk]  # type: ignore[assignment]
+    """Streams an offered state out, once. It takes no key, only the metadata x-layaway-ticket."""
 
 class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
     """Runs models on one device."""
@@ -259,5 +275,31 @@ class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_generation_pb2.ClearStateResponse, _abc.Awaitable[_generation_pb2.ClearStateResponse]]:
         """Drops cached state."""
+
+    @_abc_1.abstractmethod
+    def OfferState(
+        self,
+        request: _generation_pb2.SaveStateRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_worker_pb2.StateOffer], _abc.AsyncIterator[_worker_pb2.StateOffer]]:
+        """Copies a state for another worker to fetch, and sends its ticket. The call then stays open
+        until the state has been fetched or the ticket has expired. Cancelling it withdraws the state.
+        """
+
+    @_abc_1.abstractmethod
+    def PullState(
+        self,
+        request: _worker_pb2.PullStateRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_worker_pb2.PullStateResponse], _abc.AsyncIterator[_worker_pb2.PullStateResponse]]:
+        """Fetches a state that another worker has offered, and restores it under the same owner."""
+
+    @_abc_1.abstractmethod
+    def FetchState(
+        self,
+        request: _worker_pb2.FetchStateRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_generation_pb2.StateChunk], _abc.AsyncIterator[_generation_pb2.StateChunk]]:
+        """Streams an offered state out, once. It takes no key, only the metadata x-layaway-ticket."""
 
 def add_WorkerServiceServicer_to_server(servicer: WorkerServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -40,6 +40,7 @@ TOKENS = _counter(
 DECISIONS = _counter("decisions", "Requests placed.", "class", "device")
 FAILOVERS = _counter("failovers", "Requests sent again because a worker dropped them.", "cause")
 MIGRATIONS = _counter("migrations", "Conversations moved between workers.", "cause")
+TRANSFER_BYTES = _counter("transfer_bytes", "State moved between workers, by its path.", "path")
 RESTARTS = _counter("worker_restarts", "Workers that came back after going down.", "device")
 
 IN_FLIGHT = Gauge("layaway_router_in_flight_requests", "Calls open on workers.")
@@ -56,6 +57,7 @@ for _series, _values in (
     (REQUESTS, ("ok", "cancelled", "resource_exhausted", "unavailable", "aborted", "internal")),
     (FAILOVERS, ("died", "faulted", "drained")),
     (MIGRATIONS, ("faster", "drain")),
+    (TRANSFER_BYTES, ("direct", "relayed")),
 ):
     for _value in _values:
         _series.labels(_value)

@@ -138,6 +138,12 @@ class ModelUnavailable(Unavailable):
     reason = "model_unavailable"
 
 
+class PeerUnreachable(Unavailable):
+    """The worker is well, but can't fetch a state from the worker that it was told to."""
+
+    reason = "peer_unreachable"
+
+
 class Aborted(LayawayError):
     """The request was given up on, and trying it again is unwise."""
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
+from layaway.shared import limits
 from layaway.shared.errors import (
     ModelNotFound,
     NotFound,
@@ -25,7 +26,9 @@ from layaway.worker.engine.engine import LlmEngine
 from layaway.worker.engine.job import EngineJob
 from layaway.worker.engine.thread import DeviceThread
 from layaway.worker.kv_cache.conversation import CacheKey
+from layaway.worker.kv_cache.export import ExportBudget
 from layaway.worker.kv_cache.store import StateStore
+from layaway.worker.kv_cache.tickets import Tickets
 from layaway.worker.kv_cache.upload import UploadBudget
 from layaway.worker.residency.budgets import MemoryBudget, state_disk, state_memory
 from layaway.worker.residency.changes import Changes
@@ -35,6 +38,7 @@ from layaway.worker.residency.residency import Residency
 from layaway.worker.residency.speeds import SpeedStore
 
 _MEMORY_CHECK_SECONDS = 5
+_MIN_TRANSIT_BYTES = 256 << 20
 
 
 @dataclass(eq=False)
@@ -70,7 +74,10 @@ class Worker:
         self.thread = DeviceThread(settings.stream_interval, self.changes.notify)
         folder = claim_state_dir(settings, device.name) / device.name
         self.store = StateStore(folder, state_memory(settings), state_disk(settings, folder))
-        self.upload_budget = UploadBudget(self.store.host.budget)
+        in_transit = max(self.store.host.budget, _MIN_TRANSIT_BYTES)
+        self.upload_budget = UploadBudget(in_transit)
+        self.export_budget = ExportBudget(in_transit, limits.MAX_SAVE_WAIT_SECONDS)
+        self.tickets = Tickets(limits.MAX_TICKET_SECONDS)
         self.hooks = Hooks(settings.before_load, settings.before_unload)
         speeds = SpeedStore(folder, device)
         budget = MemoryBudget(device, settings)

@@ -27,6 +27,12 @@ spec:
         - podSelector:
             matchLabels:
               {{- include "layaway.selector" (dict "root" $ "component" "router") | nindent 14 }}
+        {{- /* Workers fetch state from each other. */}}
+        {{- if eq $component "worker" }}
+        - podSelector:
+            matchLabels:
+              {{- include "layaway.selector" $pods | nindent 14 }}
+        {{- end }}
     {{- end }}
     {{- /* A router's metrics share the API's port, so a rule for any scraper would admit any client. */}}
     {{- if or $policy.scrapers (ne $component "router") }}

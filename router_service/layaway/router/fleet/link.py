@@ -7,10 +7,12 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import grpc
+from cachetools import TTLCache
 
 from layaway.shared.errors import Unavailable
 from layaway.shared.runtime.auth import Caller
 from layaway.shared.runtime.channels import error_from_rpc, key_metadata, open_channel
+from layaway.shared.runtime.listeners import is_loopback
 from layaway.shared.settings.server import ServerSettings
 from layaway.v1 import scorer_pb2_grpc, worker_pb2_grpc
 
@@ -20,6 +22,9 @@ if TYPE_CHECKING:
 
 ROUTER = Caller()
 """The caller of what the router does on its own account."""
+
+_MAX_PEERS = 256
+_PULL_RETRY_SECONDS = 600
 
 Call = TypeVar("Call", bound=grpc.aio.Call)
 Request = TypeVar("Request")
@@ -31,6 +36,7 @@ class Link:
 
     def __init__(self, address: str, key: str | None, tls: ServerSettings | None = None) -> None:
         self.address = address
+        self.tls_server_name = (tls.tls_server_name or "") if tls else ""
         self.cut_reason = ""
         self.fatal_load = ""
         """The model whose load is blamed for the loss of this link."""
@@ -40,6 +46,7 @@ class Link:
         self._channel = open_channel(address, tls)
         self._bulk_channel = open_channel(address, tls)  # It connects when first used.
         self._calls: set[grpc.aio.Call] = set()
+        self._failed_pulls: TTLCache[Link, None] = TTLCache(_MAX_PEERS, _PULL_RETRY_SECONDS)
 
     @cached_property
     def worker(self) -> "WorkerServiceAsyncStub":
@@ -57,6 +64,18 @@ class Link:
     @property
     def open_calls(self) -> int:
         return len(self._calls)
+
+    @property
+    def on_loopback(self) -> bool:
+        return is_loopback(self.address.rpartition(":")[0].strip("[]"))
+
+    def can_pull_from(self, source: "Link") -> bool:
+        """Whether to name that worker to this one. Another machine has a loopback of its own."""
+        means_the_same = self.on_loopback or not source.on_loopback
+        return means_the_same and source not in self._failed_pulls
+
+    def failed_to_pull_from(self, source: "Link") -> None:
+        self._failed_pulls[source] = None
 
     def dial(self) -> bool:
         """Starts to connect unless it has. True if a call would go out at once."""

@@ -20,6 +20,10 @@ class CachedConversation:
     """Unknown until the worker has reported it."""
     finished: bool = True
     """Its last hash covers a reply."""
+    bytes: int = 0
+
+    def continued(self, worker: WorkerView, tokens: int) -> CacheHit:
+        return CacheHit(worker, tokens, True, self.id, self.tokens, self.bytes)
 
 
 class PrefixIndex:
@@ -93,13 +97,15 @@ class _ReplicaIndex:
 
     def report(self, conversations: Sequence[worker_pb2.Conversation]) -> None:
         """Only conversations that have changed are read."""
-        current = {(each.id, each.tokens, each.session): each for each in conversations}
+        current = {(it.id, it.tokens, it.session, it.bytes): it for it in conversations}
         for key in self._reported.keys() - current.keys():
             self._remove(self._reported.pop(key))
         for key, each in current.items():
             if key not in self._reported:
                 session = each.session if each.HasField("session") else None
-                found = CachedConversation(tuple(each.marks), session, each.tokens, each.id)
+                found = CachedConversation(
+                    tuple(each.marks), session, each.tokens, each.id, bytes=each.bytes
+                )
                 self._reported[key] = self._add(found)
 
     def note(self, attempt: Hashable, conversation: CachedConversation) -> None:
@@ -122,11 +128,11 @@ class _ReplicaIndex:
                 if not tokens and prefix.hash in self.hashes:
                     tokens = prefix.characters // CHARACTERS_PER_TOKEN
                 if earlier := ends.get(prefix.hash):
-                    return CacheHit(worker, tokens, True, earlier.id, earlier.tokens)
+                    return earlier.continued(worker, tokens)
         if request.session is not None and (earlier := self.session(request.session)):
             # A state that a caller uploaded may come with no hashes.
             unhashed = 0 if earlier.hashes else min(earlier.tokens, request.prompt_tokens)
-            return CacheHit(worker, max(tokens, unhashed), True, earlier.id, earlier.tokens)
+            return earlier.continued(worker, max(tokens, unhashed))
         if not tokens:
             return None
         return CacheHit(worker, tokens, any(p.keyed and p.hash in self.hashes for p in prefixes))

@@ -24,6 +24,8 @@ class CacheHit(NamedTuple):
     conversation_id: int | None = None
     """Known once the worker has reported that conversation. A KV transfer needs it."""
     conversation_tokens: int = 0
+    conversation_bytes: int = 0
+    """With its checkpoints. 0 from a worker that doesn't report it."""
 
 
 class PlannedTransfer(NamedTuple):
@@ -119,7 +121,7 @@ def _estimate(
     cached, transfer, copying = hit.tokens if hit else 0, None, 0.0
     if source and source.tokens > cached and _same_weights(request.model, source.worker, worker):
         assert source.conversation_id is not None
-        size = source.conversation_tokens * costs.state_token_bytes
+        size = source.conversation_bytes or source.conversation_tokens * costs.state_token_bytes
         bandwidth = worker.bandwidth_from.get(source.worker.name, _UNMEASURED_BANDWIDTH)
         seconds = _TRANSFER_SECONDS + size / bandwidth
         if seconds < (saved := (source.tokens - cached) * costs.prefill_token):

@@ -14,8 +14,6 @@ from layaway.shared.settings.server import ServerSettings
 Request = TypeVar("Request")
 
 _CHANNEL_OPTIONS = (
-    # Responses have no size limit, since a batch of embeddings can be larger than its request.
-    ("grpc.max_receive_message_length", -1),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.min_reconnect_backoff_ms", 1000),
     ("grpc.max_reconnect_backoff_ms", 2000),
@@ -32,16 +30,22 @@ _BY_REASON = {
 }
 
 
-def open_channel(address: str, settings: ServerSettings | None = None) -> grpc.aio.Channel:
-    """A channel to a worker or the scorer, with the TLS of `settings`, if any."""
+def open_channel(
+    address: str, settings: ServerSettings | None = None, max_response_bytes: int = -1
+) -> grpc.aio.Channel:
+    """A channel to a worker or the scorer, with the TLS of `settings`, if any.
+
+    By default responses have no size limit, since embeddings can be larger than their request.
+    """
+    options = (*_CHANNEL_OPTIONS, ("grpc.max_receive_message_length", max_response_bytes))
     if settings is None or not (settings.tls_ca and settings.tls_cert and settings.tls_key):
-        return grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
+        return grpc.aio.insecure_channel(address, options)
     credentials = grpc.ssl_channel_credentials(
         read_pem(settings.tls_ca), read_pem(settings.tls_key), read_pem(settings.tls_cert)
     )
     name = settings.tls_server_name
     override = (("grpc.ssl_target_name_override", name),) if name else ()
-    return grpc.aio.secure_channel(address, credentials, _CHANNEL_OPTIONS + override)
+    return grpc.aio.secure_channel(address, credentials, options + override)
 
 
 def key_metadata(key: str | None) -> tuple[tuple[str, str], ...]:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import aclosing, asynccontextmanager, contextmanager, nullcontext
 from typing import Any, TypeAlias
 
@@ -28,8 +28,9 @@ Call: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 class Interceptor(grpc.aio.ServerInterceptor):
     """Servicers raise `LayawayError`, and find their caller in `current_caller`."""
 
-    def __init__(self, gate: Gate, max_streams: int) -> None:
+    def __init__(self, gate: Gate, max_streams: int, rpc_gates: Mapping[str, Gate] = {}) -> None:
         self._gate = gate
+        self._rpc_gates = rpc_gates
         self._max_streams = max_streams
         self._open = 0
         self._uploads: Counter[str] = Counter()
@@ -87,7 +88,7 @@ class Interceptor(grpc.aio.ServerInterceptor):
         trailers: tuple[tuple[str, str], ...] = ()
         try:
             headers = {k: v for k, v in call.invocation_metadata() or () if isinstance(v, str)}
-            caller = self._gate.admit(headers)
+            caller = self._rpc_gates.get(rpc, self._gate).admit(headers)
             current_caller.set(caller)
             trailers = ((REQUEST_ID, caller.request_id),)
             call.set_trailing_metadata(trailers)

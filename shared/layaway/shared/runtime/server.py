@@ -56,7 +56,7 @@ class Server:
         self._stopping = asyncio.Event()
         self._shutdown: asyncio.Task[None] | None = None
         self._health = health.aio.HealthServicer()
-        self._interceptor = Interceptor(service.gate, settings.max_streams)
+        self._interceptor = Interceptor(service.gate, settings.max_streams, service.rpc_gates)
 
         self._grpc, self.grpc_port = bind_grpc(settings, [self._interceptor], service.internal)
         service.register(self._grpc)

@@ -2,7 +2,7 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import grpc
@@ -43,6 +43,8 @@ class Service(ABC):
     grpc_name: str
     """The full name of its gRPC service."""
     gate: Gate
+    rpc_gates: Mapping[str, Gate] = {}
+    """The RPCs, by name, that another gate admits to."""
     internal: bool = True
     """Only routers call it, so with `tls_ca` it demands their certificate."""
     why_unready = ""

@@ -15,6 +15,7 @@ from layaway.shared.runtime.service import Service
 from layaway.shared.settings import Settings
 from layaway.v1 import worker_pb2_grpc
 from layaway.worker.api.gauges import WorkerGauges
+from layaway.worker.api.peers import TicketGate
 from layaway.worker.api.servicer import WorkerServicer
 from layaway.worker.api.status import StatusReporter
 from layaway.worker.devices import Device
@@ -35,6 +36,7 @@ class WorkerService(Service):
         self._settings = settings
         name = settings.name or f"{socket.gethostname()}/{device.name}"
         self._worker = Worker(name, device, settings)
+        self.rpc_gates = {"FetchState": TicketGate(self._worker.tickets)}
         self._reporter = StatusReporter(self._worker)
         self._sweeper = asyncio.create_task(self._worker.residency.sweep())
         self._budgeter = asyncio.create_task(self._worker.follow_free_memory(settings))
@@ -42,7 +44,7 @@ class WorkerService(Service):
         REGISTRY.register(WorkerGauges(self._worker))
 
     def register(self, server: grpc.aio.Server) -> None:
-        servicer = WorkerServicer(self._worker, self._reporter)
+        servicer = WorkerServicer(self._worker, self._reporter, self._settings)
         worker_pb2_grpc.add_WorkerServiceServicer_to_server(servicer, server)  # type: ignore[arg-type]
 
     def alive(self) -> bool:

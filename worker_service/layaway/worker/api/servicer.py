@@ -5,9 +5,10 @@ from functools import partial
 from typing import Any
 
 from layaway.shared.replies import batch_of_replies, whole_reply
+from layaway.shared.settings.server import ServerSettings
 from layaway.v1 import worker_pb2
 from layaway.v1.worker_pb2 import ModelRequest, ModelStatus, WorkerStatus
-from layaway.worker.api import generation, pooling, state, tokenization
+from layaway.worker.api import generation, peers, pooling, state, tokenization
 from layaway.worker.api.status import StatusReporter
 from layaway.worker.residency.model import ResidencyState
 from layaway.worker.worker import Worker
@@ -16,7 +17,7 @@ _Answer = Awaitable[Any] | AsyncIterator[Any]
 
 
 class WorkerServicer:
-    def __init__(self, worker: Worker, reporter: StatusReporter) -> None:
+    def __init__(self, worker: Worker, reporter: StatusReporter, settings: ServerSettings) -> None:
         self._worker = worker
         self._reporter = reporter
         generate = partial(generation.generate, worker)
@@ -31,6 +32,11 @@ class WorkerServicer:
         self.SaveState = self._rpc(state.save_state)
         self.RestoreState = self._rpc(state.restore_state)
         self.ClearState = self._rpc(state.clear_state)
+        self.OfferState = self._rpc(peers.offer_state)
+        self.PullState = lambda request, _: peers.pull_state(worker, settings, request)
+        self.FetchState = lambda _, call: peers.fetch_state(
+            worker, dict(call.invocation_metadata())
+        )
 
     async def Load(self, request: ModelRequest, context: object) -> ModelStatus:
         model = self._worker.model(request.model)

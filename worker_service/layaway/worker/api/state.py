@@ -7,11 +7,11 @@ from dataclasses import replace
 
 from layaway.shared import limits
 from layaway.shared.errors import FailedPrecondition, InvalidArgument, NotFound, TooLong
+from layaway.shared.runtime.auth import current_caller
 from layaway.v1 import generation_pb2 as pb
 from layaway.worker.api.wire import read_cache_key
 from layaway.worker.backends.base import Capability, Facts
 from layaway.worker.engine.job import EngineJob
-from layaway.worker.kv_cache import serialization
 from layaway.worker.kv_cache.conversation import CacheKey, KvConversation, Selector, Snapshot
 from layaway.worker.kv_cache.serialization import StateHead
 from layaway.worker.kv_cache.upload import StateUpload
@@ -22,6 +22,13 @@ from layaway.worker.worker import Worker
 async def save_state(
     worker: Worker, request: pb.SaveStateRequest
 ) -> AsyncGenerator[pb.StateChunk, None]:
+    tenant = current_caller.get().tenant
+    async with worker.export_budget.export(tenant, lambda: copy_state(worker, request)) as export:
+        for chunk in export.chunks(limits.STATE_CHUNK_BYTES):
+            yield pb.StateChunk(data=chunk)
+
+
+async def copy_state(worker: Worker, request: pb.SaveStateRequest) -> Snapshot:
     model = worker.model(request.model)
     by_id = request.HasField("conversation")
     if by_id == bool(request.session):
@@ -37,9 +44,7 @@ async def save_state(
     if snapshot is None:
         name = f"conversation {request.conversation}" if by_id else f"session {request.session!r}"
         raise NotFound(f"{name} has no state for model {model.name} on {worker.name}")
-    for part in await asyncio.to_thread(serialization.pack, snapshot):
-        for start in range(0, len(part), limits.STATE_CHUNK_BYTES):
-            yield pb.StateChunk(data=bytes(part[start : start + limits.STATE_CHUNK_BYTES]))
+    return snapshot
 
 
 async def restore_state(
@@ -98,6 +103,7 @@ async def clear_state(worker: Worker, request: pb.ClearStateRequest) -> pb.Clear
     cleared = await worker.thread.call(clear_device)
     stored = worker.store.select(facts, unwanted)
     worker.store.remove(stored)
+    worker.tickets.withdraw(covers)
     left = await asyncio.wrap_future(worker.store.delete_leftovers(facts, unwanted))
     worker.changes.notify()
     if left:

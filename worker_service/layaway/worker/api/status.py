@@ -3,13 +3,13 @@
 import asyncio
 import os
 import uuid
-from collections.abc import AsyncGenerator, Iterable
-from itertools import chain, islice
+from collections.abc import AsyncGenerator, Iterable, Iterator
+from itertools import islice
 
 from layaway.shared.settings.models import DEFAULT_SLOTS
 from layaway.v1 import worker_pb2 as pb
 from layaway.worker.api.progress import device_progress, load_progress
-from layaway.worker.backends.base import Capability
+from layaway.worker.backends.base import Capability, Facts
 from layaway.worker.engine.generation import GenerationJob
 from layaway.worker.kv_cache.conversation import KvConversation
 from layaway.worker.residency.changes import wait_for
@@ -90,12 +90,14 @@ class StatusReporter:
                 if each in facts.capabilities
             )
             status.host_bytes = 0 if model.state is ResidencyState.COLD else facts.weight_bytes
-            for conversation in islice(self._conversations(model), _MAX_CONVERSATIONS):
+            cached = self._conversations(model, facts)
+            for conversation, size in islice(cached, _MAX_CONVERSATIONS):
                 status.conversations.add(
                     id=conversation.id,
                     marks=conversation.key.prefix_hashes,
                     session=conversation.key.session,
                     tokens=len(conversation.tokens),
+                    bytes=size,
                 )
         if speed := model.speed:
             status.speed.step_seconds = speed.step
@@ -119,10 +121,13 @@ class StatusReporter:
     def _loading(self) -> list[Model]:
         return [model for model in self._worker.models.values() if model.loading]
 
-    def _conversations(self, model: Model) -> Iterable[KvConversation]:
-        on_device = list(model.engine.cache.idle.values()) if model.engine else []
-        stored = self._worker.store.select(model.facts, limit=_MAX_CONVERSATIONS)
-        return chain(reversed(on_device), (entry.conversation for entry in stored))
+    def _conversations(self, model: Model, facts: Facts) -> Iterator[tuple[KvConversation, int]]:
+        """Latest first, each with the size of its saved state."""
+        if engine := model.engine:
+            for sequence, conversation in reversed(list(engine.cache.idle.items())):
+                yield conversation, engine.cache.saved_bytes(sequence, facts.kv_token_bytes)
+        for entry in self._worker.store.select(facts, limit=_MAX_CONVERSATIONS):
+            yield entry.conversation, entry.size
 
 
 def _work(active: ActiveRequest) -> pb.Work:

@@ -209,6 +209,12 @@ class DeviceCache:
             self.evict_all()
         self.pool.shrink()
 
+    def saved_bytes(self, sequence: int, token_bytes: int) -> int:
+        """About the size of its snapshot. The state that a checkpoint copies is in it too."""
+        checkpoints = sum(len(each.payload) for each in self.checkpoints[sequence])
+        kv = self.accounting.lengths[sequence] * token_bytes
+        return kv + self.checkpoints.checkpoint_bytes + checkpoints
+
     def snapshot(self, wanted: Selector) -> Snapshot | None:
         for sequence, conversation in reversed(self.idle.items()):
             if wanted(conversation):

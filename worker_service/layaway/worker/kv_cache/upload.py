@@ -12,7 +12,6 @@ from layaway.worker.backends.base import Facts
 from layaway.worker.kv_cache import serialization
 from layaway.worker.kv_cache.serialization import StateHead, StateLayout
 
-_MIN_BUDGET = 256 << 20
 _SLACK_BYTES = 64 << 20
 _WIDEST_KV = 8
 """A state with a KV cache of 32-bit values is this many times as large as one of 4-bit values."""
@@ -21,8 +20,8 @@ _WIDEST_KV = 8
 class UploadBudget:
     """The host memory that the payloads of unfinished uploads share."""
 
-    def __init__(self, state_memory: int) -> None:
-        self._free = max(state_memory, _MIN_BUDGET)
+    def __init__(self, size: int) -> None:
+        self._free = size
 
     @contextmanager
     def reserve(self, size: int) -> Iterator[bool]:
