@@ -873,9 +873,10 @@ class GenerateResponse(_message.Message):
     ROUTE_FIELD_NUMBER: _builtins.int
     TOKEN_FIELD_NUMBER: _builtins.int
     RESULT_FIELD_NUMBER: _builtins.int
+    PAUSED_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def route(self) -> _route_pb2.Route:
-        """Where the request runs. Sent again if the reply moves to another worker."""
+        """Where the request runs. Sent again if the reply moves, or goes on after a pause."""
 
     @_builtins.property
     def token(self) -> Global___Token:
@@ -885,22 +886,61 @@ class GenerateResponse(_message.Message):
     def result(self) -> Global___Result:
         """The last event."""
 
+    @_builtins.property
+    def paused(self) -> Global___PausedReply:
+        """In place of a result, after PauseReply. Only a worker sends it, never a router."""
+
     def __init__(
         self,
         *,
         route: _route_pb2.Route | None = ...,
         token: Global___Token | None = ...,
         result: Global___Result | None = ...,
+        paused: Global___PausedReply | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "result", b"result", "route", b"route", "token", b"token"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "paused", b"paused", "result", b"result", "route", b"route", "token", b"token"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "result", b"result", "route", b"route", "token", b"token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "paused", b"paused", "result", b"result", "route", b"route", "token", b"token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["route", "token", "result"]  # noqa: Y015
+    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["route", "token", "result", "paused"]  # noqa: Y015
     _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
 
 Global___GenerateResponse: _TypeAlias = GenerateResponse  # noqa: Y015
+
+@_typing.final
+class PausedReply(_message.Message):
+    """A reply that was stopped with its KV kept. It goes on when it is sent again with resume_ids."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    USAGE_FIELD_NUMBER: _builtins.int
+    CONVERSATION_FIELD_NUMBER: _builtins.int
+    KEPT_TOKENS_FIELD_NUMBER: _builtins.int
+    conversation: _builtins.int
+    """The conversation that holds its KV, as SaveState takes it. Unset when nothing was kept."""
+    kept_tokens: _builtins.int
+    """That conversation's length in tokens."""
+    @_builtins.property
+    def usage(self) -> Global___Usage:
+        """The counts so far."""
+
+    def __init__(
+        self,
+        *,
+        usage: Global___Usage | None = ...,
+        conversation: _builtins.int | None = ...,
+        kept_tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_conversation", b"_conversation", "conversation", b"conversation", "usage", b"usage"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_conversation", b"_conversation", "conversation", b"conversation", "kept_tokens", b"kept_tokens", "usage", b"usage"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__conversation: _TypeAlias = _typing.Literal["conversation"]  # noqa: Y015
+    _WhichOneofArgType__conversation: _TypeAlias = _typing.Literal["_conversation", b"_conversation"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__conversation) -> _WhichOneofReturnType__conversation | None: ...
+
+Global___PausedReply: _TypeAlias = PausedReply  # noqa: Y015
 
 @_typing.final
 class Token(_message.Message):
@@ -1268,7 +1308,7 @@ class Attempt(_message.Message):
     worker: _builtins.str
     """The worker's name."""
     outcome: _builtins.str
-    """How it ended there: "ok", or a status code in lower case."""
+    """How it ended there: "ok", "paused", "moved", or a status code in lower case."""
     queue_seconds: _builtins.float
     """Waiting in the router's queue for this worker, in seconds."""
     elapsed_seconds: _builtins.float

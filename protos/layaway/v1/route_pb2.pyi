@@ -61,7 +61,9 @@ class Route(_message.Message):
     failovers: _builtins.int
     """How many workers have been lost or left under this request so far."""
     moved_from: _builtins.str
-    """The worker that the conversation's state was moved from. Empty when it didn't move."""
+    """The worker that the conversation's state, or the running reply, was moved from. Empty when
+    neither moved.
+    """
     queue_seconds: _builtins.float
     """The time spent in the router before this decision, in seconds."""
     seed: _builtins.int

@@ -57,6 +57,54 @@ WORKER_HEALTH_DOWN: WorkerHealth.ValueType  # 5
 """It is unreachable, died, stalled or keeps failing, and will be tried again."""
 Global___WorkerHealth: _TypeAlias = WorkerHealth  # noqa: Y015
 
+class _RequestStage:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _RequestStageEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_RequestStage.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    REQUEST_STAGE_UNSPECIFIED: _RequestStage.ValueType  # 0
+    """Never sent."""
+    REQUEST_STAGE_QUEUED: _RequestStage.ValueType  # 1
+    """It is being classified, or waits in the router for a slot."""
+    REQUEST_STAGE_LOADING: _RequestStage.ValueType  # 2
+    """The worker is starting, or activating the model."""
+    REQUEST_STAGE_TRANSFER: _RequestStage.ValueType  # 3
+    """Its conversation's KV is being copied to the worker."""
+    REQUEST_STAGE_PREFILL: _RequestStage.ValueType  # 4
+    """The worker has it, and has yet to write a token."""
+    REQUEST_STAGE_DECODE: _RequestStage.ValueType  # 5
+    """The worker is writing the reply."""
+    REQUEST_STAGE_PAUSED: _RequestStage.ValueType  # 6
+    """It was paused on the worker, which keeps its KV, and waits for a slot."""
+    REQUEST_STAGE_MOVE: _RequestStage.ValueType  # 7
+    """It is moving to the worker. Meanwhile the one of the span before goes on writing."""
+    REQUEST_STAGE_FAILOVER: _RequestStage.ValueType  # 8
+    """The worker was lost, and the request waits for another."""
+
+class RequestStage(_RequestStage, metaclass=_RequestStageEnumTypeWrapper):
+    """What a request is doing."""
+
+REQUEST_STAGE_UNSPECIFIED: RequestStage.ValueType  # 0
+"""Never sent."""
+REQUEST_STAGE_QUEUED: RequestStage.ValueType  # 1
+"""It is being classified, or waits in the router for a slot."""
+REQUEST_STAGE_LOADING: RequestStage.ValueType  # 2
+"""The worker is starting, or activating the model."""
+REQUEST_STAGE_TRANSFER: RequestStage.ValueType  # 3
+"""Its conversation's KV is being copied to the worker."""
+REQUEST_STAGE_PREFILL: RequestStage.ValueType  # 4
+"""The worker has it, and has yet to write a token."""
+REQUEST_STAGE_DECODE: RequestStage.ValueType  # 5
+"""The worker is writing the reply."""
+REQUEST_STAGE_PAUSED: RequestStage.ValueType  # 6
+"""It was paused on the worker, which keeps its KV, and waits for a slot."""
+REQUEST_STAGE_MOVE: RequestStage.ValueType  # 7
+"""It is moving to the worker. Meanwhile the one of the span before goes on writing."""
+REQUEST_STAGE_FAILOVER: RequestStage.ValueType  # 8
+"""The worker was lost, and the request waits for another."""
+Global___RequestStage: _TypeAlias = RequestStage  # noqa: Y015
+
 @_typing.final
 class RouteResponse(_message.Message):
     """A decision that wasn't acted on."""
@@ -198,6 +246,7 @@ class RouterStatus(_message.Message):
     DECISIONS_FIELD_NUMBER: _builtins.int
     SCORER_FIELD_NUMBER: _builtins.int
     HTTP_PORT_FIELD_NUMBER: _builtins.int
+    TIMELINES_FIELD_NUMBER: _builtins.int
     KEYS_FIELD_NUMBER: _builtins.int
     policy: _builtins.str
     """The policy in use."""
@@ -218,6 +267,10 @@ class RouterStatus(_message.Message):
         """The latest decisions, newest first; at most 50. Only an operator sees those of other keys."""
 
     @_builtins.property
+    def timelines(self) -> _containers.RepeatedCompositeFieldContainer[Global___RequestTimeline]:
+        """The latest requests for a reply, newest first; at most 50. They are seen as decisions are."""
+
+    @_builtins.property
     def keys(self) -> _containers.RepeatedCompositeFieldContainer[Global___KeyUsage]:
         """Every key for an operator, and only their own for anyone else."""
 
@@ -231,11 +284,12 @@ class RouterStatus(_message.Message):
         decisions: _abc.Iterable[Global___RoutingDecision] | None = ...,
         scorer: _builtins.str = ...,
         http_port: _builtins.int = ...,
+        timelines: _abc.Iterable[Global___RequestTimeline] | None = ...,
         keys: _abc.Iterable[Global___KeyUsage] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["decisions", b"decisions", "http_port", b"http_port", "in_flight", b"in_flight", "keys", b"keys", "policy", b"policy", "scorer", b"scorer", "waiting", b"waiting", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decisions", b"decisions", "http_port", b"http_port", "in_flight", b"in_flight", "keys", b"keys", "policy", b"policy", "scorer", b"scorer", "timelines", b"timelines", "waiting", b"waiting", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -402,12 +456,15 @@ class RoutingDecision(_message.Message):
     TOTAL_SECONDS_FIELD_NUMBER: _builtins.int
     GENERATED_TOKENS_FIELD_NUMBER: _builtins.int
     KEY_FIELD_NUMBER: _builtins.int
+    TIMELINE_ID_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """The call's x-request-id."""
     unix_seconds: _builtins.float
     """When it was placed, in seconds since 1970."""
     outcome: _builtins.str
-    """How it ended there: "ok", or a status code in lower case. Empty while it runs."""
+    """How it ended there: "ok", "paused", "moved", or a status code in lower case. Empty while it
+    runs.
+    """
     elapsed_seconds: _builtins.float
     """From the decision to that end, in seconds; 0 while it runs."""
     completion_tokens: _builtins.int
@@ -418,6 +475,8 @@ class RoutingDecision(_message.Message):
     """The tokens that this worker wrote, whatever the outcome."""
     key: _builtins.str
     """The name of the caller's key, as in KeyUsage."""
+    timeline_id: _builtins.str
+    """The id of its request's timeline. All the decisions for one request have the same."""
     @_builtins.property
     def route(self) -> _route_pb2.Route:
         """The choice, with each candidate's prediction."""
@@ -434,14 +493,97 @@ class RoutingDecision(_message.Message):
         total_seconds: _builtins.float = ...,
         generated_tokens: _builtins.int = ...,
         key: _builtins.str = ...,
+        timeline_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["route", b"route"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["completion_tokens", b"completion_tokens", "elapsed_seconds", b"elapsed_seconds", "generated_tokens", b"generated_tokens", "key", b"key", "outcome", b"outcome", "request_id", b"request_id", "route", b"route", "total_seconds", b"total_seconds", "unix_seconds", b"unix_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["completion_tokens", b"completion_tokens", "elapsed_seconds", b"elapsed_seconds", "generated_tokens", b"generated_tokens", "key", b"key", "outcome", b"outcome", "request_id", b"request_id", "route", b"route", "timeline_id", b"timeline_id", "total_seconds", b"total_seconds", "unix_seconds", b"unix_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___RoutingDecision: _TypeAlias = RoutingDecision  # noqa: Y015
+
+@_typing.final
+class RequestTimeline(_message.Message):
+    """What happened to one request, without its text."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    UNIX_SECONDS_FIELD_NUMBER: _builtins.int
+    OUTCOME_FIELD_NUMBER: _builtins.int
+    SPANS_FIELD_NUMBER: _builtins.int
+    KEY_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """Unique, unlike request_id."""
+    request_id: _builtins.str
+    """The call's x-request-id."""
+    model: _builtins.str
+    """The model's name. Empty until the request has been given one."""
+    unix_seconds: _builtins.float
+    """When it arrived, in seconds since 1970."""
+    outcome: _builtins.str
+    """How it ended: "ok", or a status code in lower case. Empty until then."""
+    key: _builtins.str
+    """The name of the caller's key, as in KeyUsage."""
+    @_builtins.property
+    def spans(self) -> _containers.RepeatedCompositeFieldContainer[Global___TimelineSpan]:
+        """In order; at most 64. Of more, the first 32 and the latest 32 are kept."""
+
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        request_id: _builtins.str = ...,
+        model: _builtins.str = ...,
+        unix_seconds: _builtins.float = ...,
+        outcome: _builtins.str = ...,
+        spans: _abc.Iterable[Global___TimelineSpan] | None = ...,
+        key: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "key", b"key", "model", b"model", "outcome", b"outcome", "request_id", b"request_id", "spans", b"spans", "unix_seconds", b"unix_seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RequestTimeline: _TypeAlias = RequestTimeline  # noqa: Y015
+
+@_typing.final
+class TimelineSpan(_message.Message):
+    """A stretch of time that a request spent in one stage."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STAGE_FIELD_NUMBER: _builtins.int
+    WORKER_FIELD_NUMBER: _builtins.int
+    START_SECONDS_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
+    stage: Global___RequestStage.ValueType
+    """What the request was doing."""
+    worker: _builtins.str
+    """The worker that the stage is about. Empty in the queue."""
+    start_seconds: _builtins.float
+    """From the request's arrival to the start of the span, in seconds."""
+    seconds: _builtins.float
+    """Its length in seconds, so far if it hasn't ended."""
+    def __init__(
+        self,
+        *,
+        stage: Global___RequestStage.ValueType = ...,
+        worker: _builtins.str = ...,
+        start_seconds: _builtins.float = ...,
+        seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["seconds", b"seconds", "stage", b"stage", "start_seconds", b"start_seconds", "worker", b"worker"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TimelineSpan: _TypeAlias = TimelineSpan  # noqa: Y015
 
 @_typing.final
 class WorkerModelRequest(_message.Message):

@@ -133,6 +133,45 @@ class ModelRequest(_message.Message):
 Global___ModelRequest: _TypeAlias = ModelRequest  # noqa: Y015
 
 @_typing.final
+class ReplyRequest(_message.Message):
+    """Names a running reply."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CALL_ID_FIELD_NUMBER: _builtins.int
+    call_id: _builtins.str
+    """The x-layaway-call-id of its Generate call, which must have had the same tenant."""
+    def __init__(
+        self,
+        *,
+        call_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReplyRequest: _TypeAlias = ReplyRequest  # noqa: Y015
+
+@_typing.final
+class PauseReplyResponse(_message.Message):
+    """The reply has stopped, or had just ended. Its stream says which."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PauseReplyResponse: _TypeAlias = PauseReplyResponse  # noqa: Y015
+
+@_typing.final
 class GetInfoRequest(_message.Message):
     """Asks for a worker's status."""
 
@@ -272,6 +311,7 @@ class ModelStatus(_message.Message):
     REQUIRED_BYTES_FIELD_NUMBER: _builtins.int
     FIT_FIELD_NUMBER: _builtins.int
     SPEED_FIELD_NUMBER: _builtins.int
+    PAUSABLE_FIELD_NUMBER: _builtins.int
     WORK_FIELD_NUMBER: _builtins.int
     CONVERSATIONS_FIELD_NUMBER: _builtins.int
     KV_TOKENS_FIELD_NUMBER: _builtins.int
@@ -313,6 +353,8 @@ class ModelStatus(_message.Message):
     """Device memory held now, in bytes."""
     required_bytes: _builtins.int
     """The least device memory that it can be ACTIVE in, in bytes."""
+    pausable: _builtins.bool
+    """The worker has PauseReply and SnapshotReply for it, and continues replies from resume_ids."""
     kv_tokens: _builtins.int
     """The KV cache's size in tokens."""
     kv_used_tokens: _builtins.int
@@ -367,6 +409,7 @@ class ModelStatus(_message.Message):
         required_bytes: _builtins.int = ...,
         fit: Global___ModelFit | None = ...,
         speed: Global___Speed | None = ...,
+        pausable: _builtins.bool = ...,
         work: _abc.Iterable[Global___Work] | None = ...,
         conversations: _abc.Iterable[Global___Conversation] | None = ...,
         kv_tokens: _builtins.int = ...,
@@ -377,7 +420,7 @@ class ModelStatus(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["fit", b"fit", "resumption", b"resumption", "speed", b"speed"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "backend", b"backend", "capabilities", b"capabilities", "chat_format", b"chat_format", "context", b"context", "conversations", b"conversations", "device_bytes", b"device_bytes", "fingerprint", b"fingerprint", "fit", b"fit", "format", b"format", "host_bytes", b"host_bytes", "kv_tokens", b"kv_tokens", "kv_used_tokens", b"kv_used_tokens", "last_error", b"last_error", "loading", b"loading", "name", b"name", "parameters", b"parameters", "quantization", b"quantization", "required_bytes", b"required_bytes", "resumption", b"resumption", "shape", b"shape", "slots", b"slots", "speed", b"speed", "state", b"state", "steps", b"steps", "work", b"work"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "backend", b"backend", "capabilities", b"capabilities", "chat_format", b"chat_format", "context", b"context", "conversations", b"conversations", "device_bytes", b"device_bytes", "fingerprint", b"fingerprint", "fit", b"fit", "format", b"format", "host_bytes", b"host_bytes", "kv_tokens", b"kv_tokens", "kv_used_tokens", b"kv_used_tokens", "last_error", b"last_error", "loading", b"loading", "name", b"name", "parameters", b"parameters", "pausable", b"pausable", "quantization", b"quantization", "required_bytes", b"required_bytes", "resumption", b"resumption", "shape", b"shape", "slots", b"slots", "speed", b"speed", "state", b"state", "steps", b"steps", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -563,8 +606,9 @@ Global___DescribeModelResponse: _TypeAlias = DescribeModelResponse  # noqa: Y015
 
 @_typing.final
 class Speed(_message.Message):
-    """Measured costs. A step with n replies and p prompt tokens takes about
-    step_seconds + n * sequence_seconds + p * prefill_token_seconds.
+    """Measured costs. A step with n replies and p prompt tokens, each behind c tokens, takes about
+    step_seconds + n * (sequence_seconds + c * sequence_context_seconds)
+                 + p * (prefill_token_seconds + c * prefill_context_seconds).
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -574,6 +618,8 @@ class Speed(_message.Message):
     PREFILL_TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
     LOAD_SECONDS_FIELD_NUMBER: _builtins.int
     STATE_TOKEN_BYTES_FIELD_NUMBER: _builtins.int
+    SEQUENCE_CONTEXT_SECONDS_FIELD_NUMBER: _builtins.int
+    PREFILL_CONTEXT_SECONDS_FIELD_NUMBER: _builtins.int
     step_seconds: _builtins.float
     """The fixed part of a step, in seconds."""
     sequence_seconds: _builtins.float
@@ -584,6 +630,10 @@ class Speed(_message.Message):
     """From COLD to ACTIVE, in seconds."""
     state_token_bytes: _builtins.int
     """The size of saved state, in bytes a token."""
+    sequence_context_seconds: _builtins.float
+    """What each token of its context adds to a reply's part of a step, in seconds."""
+    prefill_context_seconds: _builtins.float
+    """What each token before it adds to a prompt token, in seconds."""
     def __init__(
         self,
         *,
@@ -592,10 +642,12 @@ class Speed(_message.Message):
         prefill_token_seconds: _builtins.float = ...,
         load_seconds: _builtins.float = ...,
         state_token_bytes: _builtins.int = ...,
+        sequence_context_seconds: _builtins.float = ...,
+        prefill_context_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["load_seconds", b"load_seconds", "prefill_token_seconds", b"prefill_token_seconds", "sequence_seconds", b"sequence_seconds", "state_token_bytes", b"state_token_bytes", "step_seconds", b"step_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["load_seconds", b"load_seconds", "prefill_context_seconds", b"prefill_context_seconds", "prefill_token_seconds", b"prefill_token_seconds", "sequence_context_seconds", b"sequence_context_seconds", "sequence_seconds", b"sequence_seconds", "state_token_bytes", b"state_token_bytes", "step_seconds", b"step_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -613,6 +665,7 @@ class Work(_message.Message):
     GENERATED_TOKENS_FIELD_NUMBER: _builtins.int
     EXPECTED_TOKENS_FIELD_NUMBER: _builtins.int
     CALL_ID_FIELD_NUMBER: _builtins.int
+    CONTEXT_TOKENS_FIELD_NUMBER: _builtins.int
     SHARE_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """The call's x-request-id."""
@@ -626,6 +679,8 @@ class Work(_message.Message):
     """The request's expected_tokens; 0 when unknown."""
     call_id: _builtins.str
     """The call's x-layaway-call-id: unique, unlike request_id. Empty when no router sent it."""
+    context_tokens: _builtins.int
+    """The length of its prompt and of its reply so far, in tokens; 0 until the prompt is tokenized."""
     share: _builtins.str
     """The call's x-layaway-share, which tells other routers whose work this is and what it weighs."""
     def __init__(
@@ -637,11 +692,12 @@ class Work(_message.Message):
         generated_tokens: _builtins.int = ...,
         expected_tokens: _builtins.int = ...,
         call_id: _builtins.str = ...,
+        context_tokens: _builtins.int = ...,
         share: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "expected_tokens", b"expected_tokens", "generated_tokens", b"generated_tokens", "prefill_tokens", b"prefill_tokens", "request_id", b"request_id", "running", b"running", "share", b"share"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "context_tokens", b"context_tokens", "expected_tokens", b"expected_tokens", "generated_tokens", b"generated_tokens", "prefill_tokens", b"prefill_tokens", "request_id", b"request_id", "running", b"running", "share", b"share"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -81,6 +81,16 @@ class WorkerServiceStub:
                 request_serializer=layaway_dot_v1_dot_generation__pb2.GenerateBatchRequest.SerializeToString,
                 response_deserializer=layaway_dot_v1_dot_generation__pb2.GenerateBatchResponse.FromString,
                 _registered_method=True)
+        self.PauseReply = channel.unary_unary(
+                '/layaway.v1.WorkerService/PauseReply',
+                request_serializer=layaway_dot_v1_dot_worker__pb2.ReplyRequest.SerializeToString,
+                response_deserializer=layaway_dot_v1_dot_worker__pb2.PauseReplyResponse.FromString,
+                _registered_method=True)
+        self.SnapshotReply = channel.unary_unary(
+                '/layaway.v1.WorkerService/SnapshotReply',
+                request_serializer=layaway_dot_v1_dot_worker__pb2.ReplyRequest.SerializeToString,
+                response_deserializer=layaway_dot_v1_dot_worker__pb2.Conversation.FromString,
+                _registered_method=True)
         self.Tokenize = channel.unary_unary(
                 '/layaway.v1.WorkerService/Tokenize',
                 request_serializer=layaway_dot_v1_dot_generation__pb2.TokenizeRequest.SerializeToString,
@@ -205,6 +215,21 @@ class WorkerServiceServicer:
 
     def GenerateBatch(self, request, context):
         """Several replies in one message.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PauseReply(self, request, context):
+        """Stops a running reply between two steps, and keeps its KV. Its stream ends with a paused event,
+        and then CANCELLED. NOT_FOUND if no such reply has started.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SnapshotReply(self, request, context):
+        """Caches what a running reply has computed so far, so that it can be copied while it goes on.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -342,6 +367,16 @@ def add_WorkerServiceServicer_to_server(servicer, server):
                     servicer.GenerateBatch,
                     request_deserializer=layaway_dot_v1_dot_generation__pb2.GenerateBatchRequest.FromString,
                     response_serializer=layaway_dot_v1_dot_generation__pb2.GenerateBatchResponse.SerializeToString,
+            ),
+            'PauseReply': grpc.unary_unary_rpc_method_handler(
+                    servicer.PauseReply,
+                    request_deserializer=layaway_dot_v1_dot_worker__pb2.ReplyRequest.FromString,
+                    response_serializer=layaway_dot_v1_dot_worker__pb2.PauseReplyResponse.SerializeToString,
+            ),
+            'SnapshotReply': grpc.unary_unary_rpc_method_handler(
+                    servicer.SnapshotReply,
+                    request_deserializer=layaway_dot_v1_dot_worker__pb2.ReplyRequest.FromString,
+                    response_serializer=layaway_dot_v1_dot_worker__pb2.Conversation.SerializeToString,
             ),
             'Tokenize': grpc.unary_unary_rpc_method_handler(
                     servicer.Tokenize,
@@ -648,6 +683,60 @@ class WorkerService:
             '/layaway.v1.WorkerService/GenerateBatch',
             layaway_dot_v1_dot_generation__pb2.GenerateBatchRequest.SerializeToString,
             layaway_dot_v1_dot_generation__pb2.GenerateBatchResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PauseReply(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/layaway.v1.WorkerService/PauseReply',
+            layaway_dot_v1_dot_worker__pb2.ReplyRequest.SerializeToString,
+            layaway_dot_v1_dot_worker__pb2.PauseReplyResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SnapshotReply(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/layaway.v1.WorkerService/SnapshotReply',
+            layaway_dot_v1_dot_worker__pb2.ReplyRequest.SerializeToString,
+            layaway_dot_v1_dot_worker__pb2.Conversation.FromString,
             options,
             channel_credentials,
             insecure,

@@ -52,6 +52,12 @@ class WorkerServiceStub:
     """A reply in one message."""
     GenerateBatch: _grpc.UnaryUnaryMultiCallable[_generation_pb2.GenerateBatchRequest, _generation_pb2.GenerateBatchResponse]
     """Several replies in one message."""
+    PauseReply: _grpc.UnaryUnaryMultiCallable[_worker_pb2.ReplyRequest, _worker_pb2.PauseReplyResponse]
+    """Stops a running reply between two steps, and keeps its KV. Its stream ends with a paused event,
+    and then CANCELLED. NOT_FOUND if no such reply has started.
+    """
+    SnapshotReply: _grpc.UnaryUnaryMultiCallable[_worker_pb2.ReplyRequest, _worker_pb2.Conversation]
+    """Caches what a running reply has computed so far, so that it can be copied while it goes on."""
     Tokenize: _grpc.UnaryUnaryMultiCallable[_generation_pb2.TokenizeRequest, _generation_pb2.TokenizeResponse]
     """Text to tokens."""
     Detokenize: _grpc.UnaryUnaryMultiCallable[_generation_pb2.DetokenizeRequest, _generation_pb2.DetokenizeResponse]
@@ -102,6 +108,12 @@ class WorkerServiceAsyncStub(WorkerServiceStub):
     """A reply in one message."""
     GenerateBatch: _aio.UnaryUnaryMultiCallable[_generation_pb2.GenerateBatchRequest, _generation_pb2.GenerateBatchResponse]  # type: ignore[assignment]
     """Several replies in one message."""
+    PauseReply: _aio.UnaryUnaryMultiCallable[_worker_pb2.ReplyRequest, _worker_pb2.PauseReplyResponse]  # type: ignore[assignment]
+    """Stops a running reply between two steps, and keeps its KV. Its stream ends with a paused event,
+    and then CANCELLED. NOT_FOUND if no such reply has started.
+    """
+    SnapshotReply: _aio.UnaryUnaryMultiCallable[_worker_pb2.ReplyRequest, _worker_pb2.Conversation]  # type: ignore[assignment]
+    """Caches what a running reply has computed so far, so that it can be copied while it goes on."""
     Tokenize: _aio.UnaryUnaryMultiCallable[_generation_pb2.TokenizeRequest, _generation_pb2.TokenizeResponse]  # type: ignore[assignment]
     """Text to tokens."""
     Detokenize: _aio.UnaryUnaryMultiCallable[_generation_pb2.DetokenizeRequest, _generation_pb2.DetokenizeResponse]  # type: ignore[assignment]
@@ -203,6 +215,24 @@ class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_generation_pb2.GenerateBatchResponse, _abc.Awaitable[_generation_pb2.GenerateBatchResponse]]:
         """Several replies in one message."""
+
+    @_abc_1.abstractmethod
+    def PauseReply(
+        self,
+        request: _worker_pb2.ReplyRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.PauseReplyResponse, _abc.Awaitable[_worker_pb2.PauseReplyResponse]]:
+        """Stops a running reply between two steps, and keeps its KV. Its stream ends with a paused event,
+        and then CANCELLED. NOT_FOUND if no such reply has started.
+        """
+
+    @_abc_1.abstractmethod
+    def SnapshotReply(
+        self,
+        request: _worker_pb2.ReplyRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.Conversation, _abc.Awaitable[_worker_pb2.Conversation]]:
+        """Caches what a running reply has computed so far, so that it can be copied while it goes on."""
 
     @_abc_1.abstractmethod
     def Tokenize(

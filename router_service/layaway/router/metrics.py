@@ -39,6 +39,7 @@ TOKENS = _counter(
 )
 DECISIONS = _counter("decisions", "Requests placed.", "class", "device")
 FAILOVERS = _counter("failovers", "Requests sent again because a worker dropped them.", "cause")
+INTERRUPTIONS = _counter("interruptions", "Running replies that were paused or moved.", "kind")
 MIGRATIONS = _counter("migrations", "Conversations moved between workers.", "cause")
 TRANSFER_BYTES = _counter("transfer_bytes", "State moved between workers, by its path.", "path")
 RESTARTS = _counter("worker_restarts", "Workers that came back after going down.", "device")
@@ -56,8 +57,9 @@ WORKERS = Gauge("layaway_router_workers", "Workers, by health.", ["health"])
 for _series, _values in (
     (REQUESTS, ("ok", "cancelled", "resource_exhausted", "unavailable", "aborted", "internal")),
     (FAILOVERS, ("died", "faulted", "drained")),
-    (MIGRATIONS, ("faster", "drain")),
     (TRANSFER_BYTES, ("direct", "relayed")),
+    (INTERRUPTIONS, ("paused", "moved")),
+    (MIGRATIONS, ("faster", "drain", "move")),
 ):
     for _value in _values:
         _series.labels(_value)

@@ -154,6 +154,10 @@ class Cancelled(LayawayError):
     code = Code.CANCELLED
 
 
+class Paused(Cancelled):
+    """A router had the reply stopped, and will continue it from its ids."""
+
+
 class DeadlineExceeded(LayawayError):
     code = Code.DEADLINE_EXCEEDED
 

@@ -24,6 +24,7 @@ def _replica(model: worker_pb2.ModelStatus, budget: int, before: Replica | None)
         active=model.state == worker_pb2.MODEL_STATE_ACTIVE,
         context=model.context,
         capabilities=frozenset(_CAPABILITIES.get(each, "") for each in model.capabilities),
+        pausable=model.pausable,
         fingerprint=model.fingerprint,
         # A restarted worker is taken to have the same model, until it has read the file.
         shape=model.shape or (before.shape if before and not model.format else ""),

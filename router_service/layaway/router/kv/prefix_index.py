@@ -65,6 +65,10 @@ class PrefixIndex:
         replicas = self._by_model.get(request.model, {})
         found = (replica.find(worker, request) for worker, replica in replicas.items())
         hits = list(filter(None, found))
+        if (kept := request.kept) and kept.worker in replicas:
+            # Prefix hashes cover only the prompt, so no other worker can have more of this reply.
+            others = {h.worker: CacheHit(h.worker, min(h.tokens, kept.tokens)) for h in hits}
+            return others | {kept.worker: kept}
         # A conversation that has moved leaves older turns behind, which mustn't draw it back.
         latest = max((hit.tokens for hit in hits if hit.continues), default=0)
         return {h.worker: h._replace(continues=False) if h.tokens < latest else h for h in hits}

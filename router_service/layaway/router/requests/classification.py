@@ -68,7 +68,7 @@ class RequestClassifier:
 
     async def classify_queued(self, request: AnyRequest) -> None:
         """For a request that has to wait, whose class then decides its place in the queue."""
-        if not isinstance(request, GenerationRequest) or request.lost_on:
+        if not isinstance(request, GenerationRequest) or request.under_way:
             return
         if request.classification.name or not _length_is_open(request.message):
             return

@@ -12,6 +12,7 @@ from layaway.router.fleet.worker import WorkerHandle
 from layaway.router.kv.prefix_index import CachedConversation
 from layaway.router.kv.transfer import upload
 from layaway.router.requests.history import History
+from layaway.router.requests.timeline import Timeline
 from layaway.router.scheduling.request import Request
 from layaway.shared import limits
 from layaway.shared.errors import LayawayError
@@ -27,11 +28,14 @@ class ClientRequest(Request, ABC, Generic[Response]):
 
     repeatable = True
     """It can be sent again after a worker has refused or dropped it."""
+    interruptible = False
+    """It can be stopped part of the way, and go on from there."""
 
     def __init__(self, caller: Caller, session_name: str = "", **state: Any) -> None:
         super().__init__(callers_id=caller.request_id, **state)
         limits.check_names(model=self.model, device=self.device, session=session_name)
         self.caller = replace(caller, call_id=self.id)
+        self.timeline = Timeline(self.caller)
         self.session_name = session_name
         if session_name:
             self.session = session_hash(caller.tenant, session_name)
@@ -39,6 +43,10 @@ class ClientRequest(Request, ABC, Generic[Response]):
     @abstractmethod
     async def send(self, worker: WorkerHandle, link: Link) -> Response:
         """Runs it, or what is left of it, on the worker."""
+
+    def record(self, history: History) -> AbstractContextManager[None]:
+        """Surrounds its whole life. Only requests for a reply have their timelines kept."""
+        return nullcontext()
 
     def attempt(self, history: History) -> AbstractContextManager[None]:
         """Surrounds each attempt. Only requests for a reply have theirs recorded."""

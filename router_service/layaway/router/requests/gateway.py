@@ -141,6 +141,7 @@ class Gateway:
             in_flight=self._scheduler.in_flight,
             waiting=self._scheduler.waiting,
             decisions=self._loop.history.seen_by(caller),
+            timelines=self._loop.history.timelines_seen_by(caller),
             scorer=scorer,
             http_port=self._http_port,
         )

@@ -16,11 +16,13 @@ from layaway.router.fleet.link import Link
 from layaway.router.fleet.scorer_client import UNCLASSIFIED
 from layaway.router.fleet.worker import WorkerHandle
 from layaway.router.kv.prefix_index import CachedConversation
+from layaway.router.requests import timeline
 from layaway.router.requests.client_request import ClientRequest
 from layaway.router.requests.history import History, describe_placement
-from layaway.router.scheduling.cost_model import Placement
+from layaway.router.scheduling.cost_model import CacheHit, Placement
+from layaway.router.scheduling.request import Interruption
 from layaway.shared import limits
-from layaway.shared.errors import Unavailable
+from layaway.shared.errors import Paused, Unavailable
 from layaway.shared.matching import capabilities_needed
 from layaway.shared.prefix_hashes import CHARACTERS_PER_TOKEN, hash_prefixes, published
 from layaway.shared.runtime.auth import Caller
@@ -41,6 +43,8 @@ _MESSAGE_TOKENS = 5
 
 class GenerationRequest(ClientRequest[pb.Result]):
     """`emit` is given a route at the start of each attempt, and every token."""
+
+    interruptible = True
 
     @classmethod
     async def create(
@@ -78,6 +82,7 @@ class GenerationRequest(ClientRequest[pb.Result]):
         self.result = pb.Result()
         self._emit = emit
         self._attempts: list[pb.Attempt] = []
+        self._paused_usages: list[pb.Usage] = []
         self._placed_at = self._prefill_began_at = self._first_token_at = self._last_token_at = 0.0
 
     def route(self, placement: Placement) -> route_pb2.Route:
@@ -90,6 +95,16 @@ class GenerationRequest(ClientRequest[pb.Result]):
         route.seed, route.time = self.message.params.seed, self.message.time
         route.reasoning_effort = self.message.reasoning_effort
         return route
+
+    @contextmanager
+    def record(self, history: History) -> Iterator[None]:
+        history.add_timeline(self.timeline, self.caller)
+        try:
+            yield
+        except BaseException as error:
+            self.timeline.end(outcome_of(error))
+            raise
+        self.timeline.end("ok")
 
     @contextmanager
     def attempt(self, history: History) -> Iterator[None]:
@@ -105,6 +120,9 @@ class GenerationRequest(ClientRequest[pb.Result]):
         try:
             yield
             record.outcome, record.completion_tokens = "ok", self.result.usage.completion_tokens
+        except Paused:
+            record.outcome = (self.interruption or Interruption.PAUSE).value
+            raise
         except BaseException as error:
             record.outcome = outcome_of(error)
             raise
@@ -124,6 +142,7 @@ class GenerationRequest(ClientRequest[pb.Result]):
         if estimate.measured:
             metrics.PREDICTION_ERROR.observe(abs(estimate.finish - elapsed) / elapsed)
         self._complete_timings(total)
+        self._complete_usage()
 
     async def send(self, worker: WorkerHandle, link: Link) -> pb.Result:
         message = self.message
@@ -133,7 +152,11 @@ class GenerationRequest(ClientRequest[pb.Result]):
         with link.call(link.worker.Generate, message, self.caller) as call:
             # grpcio leaks the buffer of a read whose task is cancelled. Leaving this block
             # cancels the call instead, which ends the reading.
-            self.result = await asyncio.shield(self._relay(call))
+            last = await asyncio.shield(self._relay(call, worker.name))
+        if last.HasField("paused"):
+            self._note_kept(worker, last.paused)
+            raise Paused
+        self.result = last.result
         self.result.worker = worker.name
         return self.result
 
@@ -144,12 +167,15 @@ class GenerationRequest(ClientRequest[pb.Result]):
             hashes, self.session, usage.prompt_tokens + usage.completion_tokens
         )
 
-    async def _relay(self, call: Stream) -> pb.Result:
+    async def _relay(self, call: Stream, worker: str) -> pb.GenerateResponse:
+        """Returns the last event: the result, or that the reply was paused."""
         between_tokens = metrics.BETWEEN_TOKENS.labels(self.model)
-        result: pb.Result | None = None
+        result: pb.GenerateResponse | None = None
         while isinstance(event := await call.read(), pb.GenerateResponse):
+            if event.HasField("paused"):
+                return event
             if event.HasField("result"):
-                result = event.result
+                result = event
                 continue
             ids = event.token.ids
             self.message.resume_ids.extend(ids)
@@ -162,11 +188,31 @@ class GenerationRequest(ClientRequest[pb.Result]):
             else:
                 self._prefill_began_at, self._first_token_at = self._placed_at, now
                 metrics.FIRST_TOKEN.labels(self.model).observe(now - self.arrived_at)
+            if not self.generated_tokens:
+                self.timeline.enter(timeline.DECODE, worker)
             self._last_token_at = now
             self.generated_tokens += len(ids)
         if result is None:
             raise Unavailable("the worker ended the reply with no result")
         return result
+
+    def _note_kept(self, worker: WorkerHandle, paused: pb.PausedReply) -> None:
+        usage, tokens = paused.usage, paused.kept_tokens
+        resumed = len(self.message.resume_ids) - self.generated_tokens
+        self.prompt_tokens = usage.prompt_tokens + resumed
+        if paused.HasField("conversation"):
+            self.kept = CacheHit(worker.view, tokens, True, paused.conversation, tokens)
+        if usage.steps:
+            self._paused_usages.append(usage)
+
+    def _complete_usage(self) -> None:
+        """What the reply found of its own KV after a pause doesn't count as reused."""
+        usage = self.result.usage
+        for earlier in self._paused_usages:
+            usage.reused_tokens = min(usage.reused_tokens, earlier.reused_tokens)
+            usage.drafted_tokens += earlier.drafted_tokens
+            usage.accepted_tokens += earlier.accepted_tokens
+            usage.steps += earlier.steps
 
     def _complete_timings(self, total: float) -> None:
         """The last worker timed only its own part. The caller is told of the whole request."""

@@ -1,9 +1,12 @@
-"""Placements as callers see them, and the latest ones for the status."""
+"""Placements as callers see them, and the latest placements and timelines for the status."""
 
 import time
 from collections import deque
+from collections.abc import Iterable
 from itertools import islice
+from typing import TypeVar
 
+from layaway.router.requests.timeline import Timeline
 from layaway.router.scheduling.cost_model import Estimate, Placement
 from layaway.shared.runtime.auth import Caller
 from layaway.v1 import route_pb2, router_pb2
@@ -13,22 +16,41 @@ _SHOWN = 50
 # More are kept than shown, so that a busy key doesn't crowd out a quiet one's.
 _KEPT = 512
 
+_Kept = TypeVar("_Kept")
+
 
 class History:
+    """Each entry is kept with its tenant, newest first."""
+
     def __init__(self) -> None:
-        self._by_tenant: deque[tuple[str, router_pb2.RoutingDecision]] = deque(maxlen=_KEPT)
+        self._decisions: deque[tuple[str, router_pb2.RoutingDecision]] = deque(maxlen=_KEPT)
+        self._timelines: deque[tuple[str, Timeline]] = deque(maxlen=_KEPT)
 
     def add(self, route: route_pb2.Route, caller: Caller) -> router_pb2.RoutingDecision:
         """The request fills in how it ended."""
         decision = router_pb2.RoutingDecision(
-            request_id=caller.request_id, key=caller.key_name, unix_seconds=time.time(), route=route
+            request_id=caller.request_id,
+            key=caller.key_name,
+            timeline_id=caller.call_id,
+            unix_seconds=time.time(),
+            route=route,
         )
-        self._by_tenant.appendleft((caller.tenant, decision))
+        self._decisions.appendleft((caller.tenant, decision))
         return decision
 
+    def add_timeline(self, timeline: Timeline, caller: Caller) -> None:
+        self._timelines.appendleft((caller.tenant, timeline))
+
     def seen_by(self, caller: Caller) -> list[router_pb2.RoutingDecision]:
-        own = (it for tenant, it in self._by_tenant if caller.operator or tenant == caller.tenant)
-        return list(islice(own, _SHOWN))
+        return _visible(self._decisions, caller)
+
+    def timelines_seen_by(self, caller: Caller) -> list[router_pb2.RequestTimeline]:
+        return [timeline.read() for timeline in _visible(self._timelines, caller)]
+
+
+def _visible(entries: Iterable[tuple[str, _Kept]], caller: Caller) -> list[_Kept]:
+    own = (entry for tenant, entry in entries if caller.operator or tenant == caller.tenant)
+    return list(islice(own, _SHOWN))
 
 
 def describe_placement(placement: Placement) -> route_pb2.Route:

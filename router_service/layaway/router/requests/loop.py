@@ -12,10 +12,12 @@ from layaway.router.fleet.registry import Fleet
 from layaway.router.fleet.worker import Loss, WorkerHandle
 from layaway.router.kv.prefix_index import PrefixIndex
 from layaway.router.kv.sessions import Sessions
+from layaway.router.requests import timeline
 from layaway.router.requests.classification import RequestClassifier
 from layaway.router.requests.client_request import AnyRequest, ClientRequest, Response
 from layaway.router.requests.history import History
-from layaway.router.scheduling.request import MAX_DEATHS
+from layaway.router.requests.interruptions import Interruptions
+from layaway.router.scheduling.request import MAX_DEATHS, Interruption
 from layaway.router.scheduling.scheduler import Scheduler
 from layaway.shared.errors import (
     Aborted,
@@ -26,6 +28,7 @@ from layaway.shared.errors import (
     NoChatTemplate,
     NotFound,
     Overloaded,
+    Paused,
     TooLong,
     Unimplemented,
     drop_tracebacks,
@@ -59,26 +62,45 @@ class RequestLoop:
         self._classifier = classifier
         self._index = index
         self._sessions = sessions
+        self._interruptions = Interruptions(scheduler)
         self._worker_wait = worker_wait
+        fleet.subscribe(_note_activations)
 
     async def run(self, request: ClientRequest[Response]) -> Response:
-        """Classify, schedule, run; then finish, or go round again with what has been written."""
-        await self._classifier.classify(request)
-        while True:
-            async with self._scheduled(request) as worker:
-                link = None
-                try:
-                    with request.attempt(self.history):
-                        link = await worker.connect()
-                        await self._sessions.prefetch(request, link)
-                        response = await request.send(worker, link)
-                except _REFUSALS as error:
-                    await self._note_refusal(request, worker, error)
-                except LayawayError as error:
-                    await self._fail_over(request, worker, link, error)
-                else:
-                    self._finish(request, worker)
-                    return response
+        """Classify, schedule, run; then finish, or go round again with what has been written.
+
+        A pause, a move, a refusal and the loss of a worker all lead back to the queue.
+        """
+        with request.record(self.history):
+            await self._classifier.classify(request)
+            request.timeline.set_model(request.model)
+            while True:
+                async with self._scheduled(request) as worker:
+                    link = None
+                    try:
+                        with request.attempt(self.history):
+                            link = await _connect(request, worker)
+                            response = await self._send(request, worker, link)
+                    except Paused:
+                        _note_interruption(request, worker)
+                    except _REFUSALS as error:
+                        await self._note_refusal(request, worker, error)
+                    except LayawayError as error:
+                        await self._fail_over(request, worker, link, error)
+                    else:
+                        self._finish(request, worker)
+                        return response
+
+    async def _send(
+        self, request: ClientRequest[Response], worker: WorkerHandle, link: Link
+    ) -> Response:
+        assert request.placement
+        if request.placement.chosen.transfer:
+            request.timeline.enter(timeline.TRANSFER, worker.name)
+            await self._sessions.prefetch(request, link)
+        request.timeline.enter(_first_stage(request, worker), worker.name)
+        with self._interruptions.allowed(request, link):
+            return await request.send(worker, link)
 
     @asynccontextmanager
     async def _scheduled(self, request: AnyRequest) -> AsyncIterator[WorkerHandle]:
@@ -109,7 +131,7 @@ class RequestLoop:
     async def _wait_in_queue(self, request: AnyRequest, decided: asyncio.Event) -> None:
         """Waits for a slot for as long as it takes, but for a worker to come up only briefly."""
         classifying = asyncio.create_task(self._classifier.classify_queued(request))
-        patience = self._worker_wait * (_RESUME_PATIENCE if request.lost_on else 1)
+        patience = self._worker_wait * (_RESUME_PATIENCE if request.under_way else 1)
         last_up = monotonic()
         try:
             while True:
@@ -137,7 +159,8 @@ class RequestLoop:
             await worker.refused(request.model)
         drop_tracebacks(error)
         request.refusals[worker.name] = error
-        if isinstance(error, Overloaded) and request.lost_on and not self._has_worker(request):
+        request.timeline.enter(timeline.QUEUED)
+        if isinstance(error, Overloaded) and request.under_way and not self._has_worker(request):
             # Overload turns away new requests. A reply that is under way waits for room.
             await asyncio.sleep(error.retry_after)
             request.forget_overloads()
@@ -157,8 +180,8 @@ class RequestLoop:
             raise error
 
         if request.generated_tokens:
-            request.deaths = 0
-            request.begun_on = request.begun_on or worker.view.replicas.get(request.model)
+            _note_progress(request, worker)
+            request.kept = None
         another_models_fault = link and link.fatal_load not in ("", request.model)
         request.deaths += loss is not Loss.DRAINED and not another_models_fault
         if request.deaths >= MAX_DEATHS:
@@ -170,6 +193,7 @@ class RequestLoop:
         log.info("moving a request off %s, which %s", worker.name, loss.value)
         metrics.FAILOVERS.labels(loss.value).inc()
         request.failovers += 1
+        request.timeline.enter(timeline.FAILOVER, worker.name)
         request.lost_on.add(worker.name)
         request.forget_overloads()
 
@@ -188,3 +212,36 @@ class RequestLoop:
         with suppress(LayawayError):
             return self._scheduler.preview(request) is not None
         return False
+
+
+async def _connect(request: AnyRequest, worker: WorkerHandle) -> Link:
+    if not worker.link:
+        request.timeline.enter(timeline.LOADING, worker.name)
+    return await worker.connect()
+
+
+def _first_stage(request: AnyRequest, worker: WorkerHandle) -> timeline.Stage:
+    replica = worker.view.replicas.get(request.model)
+    return timeline.PREFILL if replica and replica.active else timeline.LOADING
+
+
+def _note_activations(worker: WorkerHandle) -> None:
+    """Only a worker's status tells where loading ends and prefill begins."""
+    for request in worker.view.requests:
+        if isinstance(request, ClientRequest) and request.timeline.stage == timeline.LOADING:
+            request.timeline.enter(_first_stage(request, worker), worker.name)
+
+
+def _note_interruption(request: AnyRequest, worker: WorkerHandle) -> None:
+    why = request.interruption or Interruption.PAUSE
+    metrics.INTERRUPTIONS.labels(why.value).inc()
+    request.pauses += 1
+    request.timeline.enter(timeline.PAUSED, worker.name)
+    request.forget_overloads()
+    if request.generated_tokens:
+        _note_progress(request, worker)
+
+
+def _note_progress(request: AnyRequest, worker: WorkerHandle) -> None:
+    request.deaths = 0
+    request.begun_on = request.begun_on or worker.view.replicas.get(request.model)

@@ -54,6 +54,10 @@ def screen(request: Request, workers: Sequence[WorkerView], now: float) -> Scree
             lambda worker: worker.replicas[request.model].fingerprint in ("", begun_on.fingerprint),
             "the reply began on other weights",
         )
+    if request.pauses:
+        screening.prefer(
+            lambda worker: worker.replicas[request.model].pausable, "it takes no paused replies"
+        )
     if request.lost_on:
         screening.prefer(
             lambda worker: worker.name not in request.lost_on, "the request was already lost there"

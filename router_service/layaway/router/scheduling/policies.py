@@ -108,7 +108,7 @@ class Fastest(Policy):
     def _trial(self, request: Request, options: Sequence[Estimate]) -> Estimate | None:
         """An idle device that has never been measured, unless this request would lose by it."""
         unknown = [option for option in options if not (option.measured or option.worker.in_flight)]
-        if not unknown or request.lost_on or any(o.continues or o.transfer for o in options):
+        if not unknown or request.under_way or any(o.continues or o.transfer for o in options):
             return None
         if any(option.cached_tokens >= _TOKENS_WORTH_KEEPING for option in options):
             unknown = [o for o in unknown if self._passed_over(request, o).count >= _MAX_PASSES]

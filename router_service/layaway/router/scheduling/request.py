@@ -1,6 +1,8 @@
 """The state of a request, from its arrival to its answer."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import TYPE_CHECKING, NamedTuple
 from uuid import uuid4
 
@@ -8,7 +10,7 @@ from layaway.shared.errors import LayawayError, Overloaded
 from layaway.shared.prefix_hashes import PrefixHash
 
 if TYPE_CHECKING:
-    from layaway.router.scheduling.cost_model import Placement
+    from layaway.router.scheduling.cost_model import CacheHit, Placement
     from layaway.router.scheduling.view import Replica
 
 DEFAULT_EXPECTED_TOKENS = 128
@@ -21,6 +23,13 @@ class Load(NamedTuple):
 
     prefill: int
     decode: int
+
+
+class Interruption(Enum):
+    """Why the scheduler has a reply stopped. The value is the outcome of that attempt."""
+
+    PAUSE = "paused"
+    MOVE = "moved"
 
 
 @dataclass(eq=False, kw_only=True)
@@ -56,7 +65,13 @@ class Request:
     """The workers that died, failed or left under it."""
     begun_on: "Replica | None" = None
     """Where its reply's first tokens were written. Only the same model can continue them."""
+    kept: "CacheHit | None" = None
+    """Where its KV was left when it was last interrupted."""
+    earlier_tokens: int = 0
+    """What they wrote of its reply."""
     failovers: int = 0
+    pauses: int = 0
+    moves: int = 0
     deaths: int = 0
     """Workers that have died or failed under it since its last token."""
 
@@ -70,6 +85,23 @@ class Request:
     """Its KV is being copied to its worker, which hasn't been sent the request yet."""
     prefill_tokens: int = 0
     generated_tokens: int = 0
+    on_interrupt: Callable[[], None] | None = None
+    """Set while it is a reply on a worker that can pause it."""
+    interruption: Interruption | None = None
+    """Set from when the scheduler asks for it until it queues again, or the worker declines."""
+
+    @property
+    def under_way(self) -> bool:
+        """A worker has had it, so it is neither classified again nor refused for overload."""
+        return bool(self.lost_on or self.pauses or self.moves)
+
+    @property
+    def written_tokens(self) -> int:
+        return self.earlier_tokens + self.generated_tokens
+
+    @property
+    def pausable(self) -> bool:
+        return self.on_interrupt is not None and self.interruption is None
 
     @property
     def load(self) -> Load:
@@ -80,12 +112,24 @@ class Request:
     def on_last_try(self) -> bool:
         return self.deaths == MAX_DEATHS - 1 and not self.generated_tokens
 
+    def pause(self) -> None:
+        """Has the reply stopped with its KV kept. It then releases its slot and queues again."""
+        self.interrupt(Interruption.PAUSE)
+
+    def interrupt(self, why: Interruption) -> None:
+        """It must be `pausable`. This returns at once, and doesn't call the scheduler."""
+        assert self.on_interrupt and not self.interruption
+        self.interruption = why
+        self.on_interrupt()
+
     def begin_attempt(self, now: float, turn: int) -> None:
         """What the last worker wrote is part of the prompt for the next."""
         if written := self.generated_tokens:
             self.prompt_tokens += written
+            self.earlier_tokens += written
             self.expected_tokens = tokens_left(self.expected_tokens, written)
         self.queued_at, self.turn, self.generated_tokens = now, turn, 0
+        self.interruption = None
 
     def forget_overloads(self) -> None:
         """A worker that was full may have room later. Other refusals are final."""

@@ -87,7 +87,7 @@ class Scheduler:
         bisect.insort(self._queue, request, key=_priority)
         if behind_others:
             self.advance()
-        is_new = not (request.lost_on or request.refusals)
+        is_new = not (request.under_way or request.refusals)
         if is_new and len(self._queue) > self._max_queue and request in self._wakers:
             self._dequeue(request)
             raise Overloaded(

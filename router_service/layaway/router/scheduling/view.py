@@ -39,6 +39,8 @@ class Replica:
     active: bool = False
     context: int = 0
     capabilities: frozenset[str] = frozenset()
+    pausable: bool = False
+    """Its replies can be paused, and it continues those of other workers."""
     fingerprint: str = ""
     shape: str = ""
     missing_bytes: int = 0

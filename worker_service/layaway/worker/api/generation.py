@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator, Callable
 from functools import partial
 
 from layaway.shared import prefix_hashes
+from layaway.shared.errors import Paused, drop_tracebacks
 from layaway.shared.matching import capabilities_needed
 from layaway.shared.runtime.auth import current_caller
 from layaway.shared.runtime.offload import offload_if_large
@@ -23,6 +24,14 @@ log = logging.getLogger(__name__)
 
 _MESSAGE_TOKENS = 256
 """The most tokens in one message, so that a slow client's backlog fits gRPC's size limit."""
+
+
+class _JobPaused(Paused):
+    def __init__(self, job: GenerationJob) -> None:
+        super().__init__(str(job.error))
+        self.event = pb.PausedReply(usage=_result(job).usage)
+        if kept := job.kept:
+            self.event.conversation, self.event.kept_tokens = kept.id, len(kept.tokens)
 
 
 async def generate(
@@ -44,6 +53,9 @@ async def generate(
                 yield pb.GenerateResponse(token=wire.write_token(taken))
     finally:
         writing.cancel()
+    if isinstance(paused := writing.exception(), _JobPaused):
+        drop_tracebacks(paused)
+        yield pb.GenerateResponse(paused=paused.event)
     yield pb.GenerateResponse(result=writing.result())
 
 
@@ -77,9 +89,13 @@ async def _write(
             job = await asyncio.to_thread(prepare)
             try:
                 await worker.run(active, engine, job, on_output)
+            except Paused:
+                raise _JobPaused(job) from None
             finally:
                 _count(model.name, job)
-    return _result(job, model.name, worker.name)
+    result = _result(job)
+    result.model, result.worker = model.name, worker.name
+    return result
 
 
 def _hashes(message: pb.GenerateRequest, tenant: str, reply: str | None = None) -> tuple[int, ...]:
@@ -90,9 +106,8 @@ def _reused(job: GenerationJob) -> int:
     return min(job.reused or 0, len(job.reply.prompt))
 
 
-def _result(job: GenerationJob, model: str, worker: str) -> pb.Result:
+def _result(job: GenerationJob) -> pb.Result:
     result = wire.write_result(job.reply)
-    result.model, result.worker = model, worker
     usage, timings = result.usage, result.timings
     usage.reused_tokens = _reused(job)
     usage.drafted_tokens, usage.accepted_tokens, usage.steps = job.drafted, job.accepted, job.steps

@@ -8,7 +8,7 @@ from layaway.shared.replies import batch_of_replies, whole_reply
 from layaway.shared.settings.server import ServerSettings
 from layaway.v1 import worker_pb2
 from layaway.v1.worker_pb2 import ModelRequest, ModelStatus, WorkerStatus
-from layaway.worker.api import generation, peers, pooling, state, tokenization
+from layaway.worker.api import generation, pausing, peers, pooling, state, tokenization
 from layaway.worker.api.status import StatusReporter
 from layaway.worker.residency.model import ResidencyState
 from layaway.worker.worker import Worker
@@ -24,6 +24,8 @@ class WorkerServicer:
         self.Generate = self._rpc(generation.generate)
         self.GenerateOnce = lambda request, _: whole_reply(generate(request))
         self.GenerateBatch = lambda batch, _: batch_of_replies(batch, generate)
+        self.PauseReply = self._rpc(pausing.pause_reply)
+        self.SnapshotReply = self._rpc(pausing.snapshot_reply)
         self.Tokenize = self._rpc(tokenization.tokenize)
         self.Detokenize = self._rpc(tokenization.detokenize)
         self.ApplyTemplate = self._rpc(tokenization.apply_template)

@@ -76,6 +76,7 @@ class StatusReporter:
             device_bytes=model.device_bytes,
             required_bytes=worker.residency.required_bytes(model),
             work=[_work(active) for active in worker.requests if active.model is model],
+            pausable=True,
             steps=model.totals.steps,
             chat_format=model.chat_format,
         )
@@ -139,7 +140,7 @@ def _work(active: ActiveRequest) -> pb.Work:
         expected_tokens=active.expected_tokens,
     )
     if job := active.job:
-        work.running = job.sequence is not None
+        work.running, work.context_tokens = job.sequence is not None, len(job.tokens)
         work.prefill_tokens = max(job.pending - 1, 0)
         if isinstance(job, GenerationJob):
             work.generated_tokens = len(job.reply.tokens)

@@ -84,15 +84,20 @@ class Admission:
             if job in self._waiting[job.auxiliary]:
                 self._waiting[job.auxiliary].remove(job)
             return
-        turn_end = job.branch_points.turn_end
-        kept = KvConversation(key, job.tokens[: job.computed], turn_end) if key else None
-        self._cache.close(job.sequence, None if job.cleared else kept)
+        job.kept = self._cache.close(job.sequence, _conversation(job, key))
         self.running.remove(job)
         job.sequence = None
 
     def interrupt(self, job: EngineJob) -> None:
         """Releases an unfinished job, without replacing its session's last finished reply."""
-        self.release(job, job.cache_key and replace(job.cache_key, session=None))
+        self.release(job, _unfinished_key(job))
+
+    def snapshot(self, job: EngineJob) -> KvConversation | None:
+        """Caches what a running job has computed, as `interrupt` would, but lets it go on."""
+        conversation = _conversation(job, _unfinished_key(job))
+        if job.sequence is None or conversation is None:
+            return None
+        return self._cache.fork(job.sequence, conversation)
 
     def preempt(self, job: EngineJob) -> None:
         """Sends a running job back to wait, ahead of the others."""
@@ -176,3 +181,13 @@ class Admission:
             return False
         insort(running.stops, common)
         return True
+
+
+def _unfinished_key(job: EngineJob) -> CacheKey | None:
+    return job.cache_key and replace(job.cache_key, session=None)
+
+
+def _conversation(job: EngineJob, key: CacheKey | None) -> KvConversation | None:
+    if key is None or job.cleared:
+        return None
+    return KvConversation(key, job.tokens[: job.computed], job.branch_points.turn_end)

@@ -21,7 +21,7 @@ from layaway.worker.engine.job import EngineJob
 from layaway.worker.engine.scheduler import ScheduledChunk, StepScheduler
 from layaway.worker.engine.speed import SpeedModel
 from layaway.worker.engine.step_sizes import StepSizer
-from layaway.worker.kv_cache.conversation import KvFormat
+from layaway.worker.kv_cache.conversation import KvConversation, KvFormat
 from layaway.worker.kv_cache.device import DeviceCache
 from layaway.worker.kv_cache.store import StateStore
 from layaway.worker.speculation.speculator import Speculator
@@ -101,6 +101,14 @@ class LlmEngine:
             self._interrupt(job, error or Cancelled("the request was cancelled"))
         except Exception as fault:
             self.fail(fault)
+
+    def snapshot(self, job: EngineJob) -> KvConversation | None:
+        """Caches what a running job has computed so far. None if that can't be done now."""
+        try:
+            return None if self.fault else self.admission.snapshot(job)
+        except Exception as fault:
+            self.fail(fault)
+            return None
 
     def step(self, others_stream: bool = False) -> bool:
         """False when there was nothing to do. Other models' replies wait for this step too."""

@@ -8,7 +8,7 @@ from typing import ClassVar
 from layaway.shared.errors import LayawayError
 from layaway.worker.backends.base import Rows
 from layaway.worker.kv_cache.checkpoints import BranchPoints
-from layaway.worker.kv_cache.conversation import CacheKey, Snapshot
+from layaway.worker.kv_cache.conversation import CacheKey, KvConversation, Snapshot
 
 
 class EngineJob:
@@ -51,6 +51,8 @@ class EngineJob:
         self.submitted_at = self.started_at = self.ended_at = 0.0
         self.first_output_at: float | None = None
 
+        self.kept: KvConversation | None = None
+        """What it left in the cache when it last gave up its sequence."""
         self.ended = False
         self.error: LayawayError | None = None
         self.on_update: Callable[[], None] = lambda: None

@@ -170,15 +170,24 @@ class DeviceCache:
                 break
         store.reserve(self, table.bytes)
 
-    def close(self, sequence: int, conversation: KvConversation | None) -> None:
-        """Ends a live sequence, and keeps it as `conversation` if there is one."""
+    def close(self, sequence: int, conversation: KvConversation | None) -> KvConversation | None:
+        """Ends a live sequence, and keeps it as `conversation` if it can. Returns what it kept."""
         del self._live[sequence]
         if conversation and conversation.tokens and self._reuses:
             self.clear(conversation.supersedes)
             self._store.supersede(self.kv_format, conversation)
             self.idle[sequence] = conversation
-        else:
-            self._drop(sequence)
+            return conversation
+        self._drop(sequence)
+        return None
+
+    def fork(self, sequence: int, conversation: KvConversation) -> KvConversation | None:
+        """Keeps a copy of a live sequence as `conversation`, if it can. They share their cells."""
+        if not (self.can_open and conversation.tokens):
+            return None
+        copy = self.back_up(sequence)
+        whole = self.accounting.lengths[copy] == len(conversation.tokens)
+        return self.close(copy, conversation if whole else None)
 
     def can_hold(self, cells: int, borrowed: int = 0) -> bool:
         """Whether more cells fit beside the live ones and those `borrowed` from an idle sequence.

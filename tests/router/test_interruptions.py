@@ -1,0 +1,149 @@
+"""A reply that is paused or moved equals one that was left alone."""
+
+import json
+from contextlib import ExitStack, asynccontextmanager
+
+import pytest
+
+from layaway.router.server import Router
+from layaway.shared.runtime.auth import Caller
+from layaway.shared.settings import Settings
+from layaway.v1 import generation_pb2 as pb
+from layaway.v1 import router_pb2, worker_pb2
+from tests.support.calls import greedy, refused
+from tests.support.routing import Streamed, until_token, worker
+from tests.support.scripted import scripted
+from tests.support.stack import wait_until
+from tests.support.vocabulary import HERMES
+
+CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Paris, in France"}}\n</tool_call>'
+WEATHER = pb.Tool(
+    name="weather",
+    parameters=json.dumps({"type": "object", "properties": {"city": {"type": "string"}}}),
+)
+NUMBERS = "[1, 22, 333, 4444, 55555, 666666, 7777777, 88888888, 999999999]"
+REQUESTS = {
+    "plain text": ("Hello", {}),
+    "drawn": ("Hello", {"temperature": 30, "ignore_eos": True}),
+    "logprobs": ("Hello", {"logprobs": True}),
+    "split characters": (f"say({'🙂' * 12})", {}),
+    "a stop string": (f"say({'abSTAY' * 8}STOP two)", {"stop": ["STOP"]}),
+    "a schema": (
+        f"say({NUMBERS})",
+        {"constraint": {"json_schema": '{"type": "array", "items": {"type": "integer"}}'}},
+    ),
+    "a tool call": (f"say({CALL})", {"tools": [WEATHER]}),
+    "a recurrent model": ("Hello", {"model": "recurrent"}),
+}
+PREFILLED = "layaway_worker_prefill_tokens_total"
+
+
+@pytest.fixture(scope="module")
+def workers(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("interruptions")
+    models = {
+        "m": scripted(step_seconds=0.004, settings={"chat_template": HERMES}),
+        "recurrent": scripted("recurrent", step_seconds=0.004, recurrent=True),
+    }
+    both = [worker(folder, name, models, preload=True) for name in "ab"]
+    with ExitStack() as stack:
+        for each in both:
+            stack.callback(each.start(wait=False).stop, 9)
+        for each in both:
+            wait_until(each._ready)
+        yield both
+
+
+@asynccontextmanager
+async def router_for(*workers):
+    router = Router(Settings(worker=[each.address for each in workers]))
+    await router.start()
+    try:
+        yield router
+    finally:
+        await router.close()
+
+
+def running(router):
+    return [
+        request for view in router._fleet.views for request in view.requests if request.pausable
+    ]
+
+
+async def disturbed(router, message, disturb):
+    """Calls `disturb` with the running request after each event that it can."""
+    events = []
+    async for event in router.gateway.generate(message, Caller()):
+        events.append(event)
+        for request in running(router) if event.HasField("token") else ():
+            disturb(request)
+    return Streamed(events)
+
+
+def outputs(reply):
+    tokens, result = [event.token for event in reply.events], reply.result
+    arguments = "".join(call.arguments for token in tokens for call in token.tool_calls)
+    logprobs = [each.id for token in tokens for each in token.logprobs]
+    whole = (result.text, result.ids, result.tool_calls, result.finish_reason)
+    return reply.text, reply.ids, arguments, logprobs, whole
+
+
+async def last_timeline(router):
+    status = await router.gateway.status(router_pb2.GetStatusRequest(), Caller())
+    assert status.decisions[0].timeline_id == status.timelines[0].id
+    return status.timelines[0]
+
+
+def stages(timeline):
+    return [
+        f"{router_pb2.RequestStage.Name(span.stage).removeprefix('REQUEST_STAGE_')} {span.worker}"
+        for span in timeline.spans
+    ]
+
+
+@pytest.mark.parametrize("case", REQUESTS)
+async def test_a_reply_that_is_paused_again_and_again_is_unchanged(workers, case):
+    content, fields = REQUESTS[case]
+    message = greedy(content, **{"max_tokens": 80, "speculation": False, "seed": 1} | fields)
+    async with router_for(workers[0]) as router:
+        paused = await disturbed(router, message, lambda request: request.pause())
+        whole = await disturbed(router, message, lambda _: None)
+    assert len(paused.routes) > 2
+    assert outputs(paused) == outputs(whole)
+    assert {each.outcome for each in paused.result.timings.attempts[:-1]} == {"paused"}
+
+
+@pytest.mark.parametrize("model", ["m", "recurrent"])
+async def test_a_paused_reply_computes_nothing_twice_and_shows_in_the_status(workers, model):
+    message = greedy("A long story. " * 20, model=model, max_tokens=60, speculation=False)
+    before = workers[0].metric(PREFILLED)
+    async with router_for(workers[0]) as router:
+        reply = await disturbed(router, message, lambda it: it.pauses or it.pause())
+        timeline = await last_timeline(router)
+    usage = reply.result.usage
+    assert usage.reused_tokens < 10
+    assert workers[0].metric(PREFILLED) - before == usage.prompt_tokens - usage.reused_tokens - 1
+    twice = ["PREFILL a", "DECODE a"]
+    assert stages(timeline) == ["QUEUED ", *twice, "PAUSED a", *twice]
+    assert (timeline.model, timeline.outcome) == (model, "ok")
+    total = sum(span.seconds for span in timeline.spans)
+    assert total == pytest.approx(timeline.spans[-1].start_seconds + timeline.spans[-1].seconds)
+
+
+def test_a_worker_stops_only_the_callers_own_reply(workers):
+    stub, named = workers[0].stub, worker_pb2.ReplyRequest(call_id="one")
+    own = (("x-layaway-tenant", "t"), ("x-layaway-call-id", "one"))
+    stream = stub.Generate(greedy("Hello", max_tokens=1500), metadata=own)
+    until_token(stream)
+    for rpc in (stub.PauseReply, stub.SnapshotReply):
+        with refused("NOT_FOUND"):
+            rpc(named)
+    copy = stub.SnapshotReply(named, metadata=own)
+    assert list(stub.SaveState(pb.SaveStateRequest(conversation=copy.id)))
+    stub.PauseReply(named, metadata=own)
+    events = []
+    with refused("CANCELLED"):
+        events.extend(stream)
+    paused = events[-1].paused
+    assert paused.kept_tokens == paused.usage.prompt_tokens + paused.usage.completion_tokens - 1
+    assert paused.kept_tokens >= copy.tokens
