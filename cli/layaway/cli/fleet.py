@@ -111,7 +111,9 @@ def drain(
 
 def _workers_of(client: "Client", model: str) -> list[str]:
     """The model's workers. An unknown model gets one empty name, so that the router refuses it."""
-    workers = (list(each.workers) for each in client.models() if model in ("", each.name))
+    workers = (
+        list(each.workers) for each in client.models() if model in ("", each.name, *each.aliases)
+    )
     return next(workers, [""])
 
 

@@ -27,7 +27,7 @@ from layaway.v1 import route_pb2 as layaway_dot_v1_dot_route__pb2
 from layaway.v1 import worker_pb2 as layaway_dot_v1_dot_worker__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17layaway/v1/router.proto\x12\nlayaway.v1\x1a\x1blayaway/v1/generation.proto\x1a\x16layaway/v1/route.proto\x1a\x17layaway/v1/worker.proto\"1\n\rRouteResponse\x12 \n\x05route\x18\x01 \x01(\x0b\x32\x11.layaway.v1.Route\"\x13\n\x11ListModelsRequest\">\n\x12ListModelsResponse\x12(\n\x06models\x18\x01 \x03(\x0b\x32\x18.layaway.v1.ModelSummary\"\xa8\x01\n\x0cModelSummary\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x05state\x18\x02 \x01(\x0e\x32\x16.layaway.v1.ModelState\x12\x0f\n\x07\x63ontext\x18\x03 \x01(\r\x12,\n\x0c\x63\x61pabilities\x18\x04 \x03(\x0e\x32\x16.layaway.v1.Capability\x12\x0f\n\x07workers\x18\x05 \x03(\t\x12\x13\n\x0b\x63hat_format\x18\x06 \x01(\t\"\x12\n\x10GetStatusRequest\"\x95\x02\n\x0cRouterStatus\x12*\n\x07workers\x18\x01 \x03(\x0b\x32\x19.layaway.v1.WorkerSummary\x12\x0e\n\x06policy\x18\x02 \x01(\t\x12\x11\n\tin_flight\x18\x03 \x01(\r\x12\x0f\n\x07waiting\x18\x04 \x01(\r\x12.\n\tdecisions\x18\x05 \x03(\x0b\x32\x1b.layaway.v1.RoutingDecision\x12\x0e\n\x06scorer\x18\x06 \x01(\t\x12\x11\n\thttp_port\x18\x07 \x01(\r\x12.\n\ttimelines\x18\x14 \x03(\x0b\x32\x1b.layaway.v1.RequestTimeline\x12\"\n\x04keys\x18\x1e \x03(\x0b\x32\x14.layaway.v1.KeyUsage\"\x88\x02\n\x08KeyUsage\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06weight\x18\x02 \x01(\x01\x12\x12\n\nbackground\x18\x03 \x01(\x08\x12\x11\n\tmax_slots\x18\x04 \x01(\x04\x12\x19\n\x11tokens_per_minute\x18\x05 \x01(\x04\x12\x0f\n\x07running\x18\x06 \x01(\r\x12\x0f\n\x07waiting\x18\x07 \x01(\r\x12\x10\n\x08requests\x18\x08 \x01(\x04\x12\x0f\n\x07refused\x18\t \x01(\x04\x12\x0e\n\x06pauses\x18\n \x01(\x04\x12\x15\n\rprompt_tokens\x18\x0b \x01(\x04\x12\x15\n\rreused_tokens\x18\x0c \x01(\x04\x12\x19\n\x11\x63ompletion_tokens\x18\r \x01(\x04\"\xc0\x02\n\rWorkerSummary\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x03 \x01(\t\x12\x10\n\x03pid\x18\x04 \x01(\rH\x00\x88\x01\x01\x12\x11\n\tin_flight\x18\x05 \x01(\r\x12(\n\x06health\x18\x06 \x01(\x0e\x32\x18.layaway.v1.WorkerHealth\x12\'\n\x06models\x18\x07 \x03(\x0b\x32\x17.layaway.v1.ModelStatus\x12\r\n\x05local\x18\x08 \x01(\x08\x12\x0f\n\x07\x61\x64\x64ress\x18\t \x01(\t\x12\x12\n\nlast_error\x18\n \x01(\t\x12\x10\n\x08restarts\x18\x0b \x01(\r\x12\x1b\n\x13memory_budget_bytes\x18\x0c \x01(\x04\x12\x19\n\x11memory_used_bytes\x18\r \x01(\x04\x42\x06\n\x04_pid\"\xf5\x01\n\x0fRoutingDecision\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x14\n\x0cunix_seconds\x18\x02 \x01(\x01\x12 \n\x05route\x18\x03 \x01(\x0b\x32\x11.layaway.v1.Route\x12\x0f\n\x07outcome\x18\x04 \x01(\t\x12\x17\n\x0f\x65lapsed_seconds\x18\x05 \x01(\x02\x12\x19\n\x11\x63ompletion_tokens\x18\x06 \x01(\r\x12\x15\n\rtotal_seconds\x18\x07 \x01(\x02\x12\x18\n\x10generated_tokens\x18\x08 \x01(\r\x12\x0b\n\x03key\x18\x1e \x01(\t\x12\x13\n\x0btimeline_id\x18\x14 \x01(\t\"\x9d\x01\n\x0fRequestTimeline\x12\n\n\x02id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t\x12\x14\n\x0cunix_seconds\x18\x04 \x01(\x01\x12\x0f\n\x07outcome\x18\x05 \x01(\t\x12\'\n\x05spans\x18\x06 \x03(\x0b\x32\x18.layaway.v1.TimelineSpan\x12\x0b\n\x03key\x18\x07 \x01(\t\"o\n\x0cTimelineSpan\x12\'\n\x05stage\x18\x01 \x01(\x0e\x32\x18.layaway.v1.RequestStage\x12\x0e\n\x06worker\x18\x02 \x01(\t\x12\x15\n\rstart_seconds\x18\x03 \x01(\x02\x12\x0f\n\x07seconds\x18\x04 \x01(\x02\"3\n\x12WorkerModelRequest\x12\x0e\n\x06worker\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\",\n\x0c\x44rainRequest\x12\x0e\n\x06worker\x18\x01 \x01(\t\x12\x0c\n\x04undo\x18\x02 \x01(\x08\",\n\rDrainResponse\x12\x1b\n\x13moved_conversations\x18\x01 \x01(\r*\xb1\x01\n\x0cWorkerHealth\x12\x1d\n\x19WORKER_HEALTH_UNSPECIFIED\x10\x00\x12\x19\n\x15WORKER_HEALTH_STOPPED\x10\x01\x12\x1a\n\x16WORKER_HEALTH_STARTING\x10\x02\x12\x17\n\x13WORKER_HEALTH_READY\x10\x03\x12\x1a\n\x16WORKER_HEALTH_DRAINING\x10\x04\x12\x16\n\x12WORKER_HEALTH_DOWN\x10\x05*\x81\x02\n\x0cRequestStage\x12\x1d\n\x19REQUEST_STAGE_UNSPECIFIED\x10\x00\x12\x18\n\x14REQUEST_STAGE_QUEUED\x10\x01\x12\x19\n\x15REQUEST_STAGE_LOADING\x10\x02\x12\x1a\n\x16REQUEST_STAGE_TRANSFER\x10\x03\x12\x19\n\x15REQUEST_STAGE_PREFILL\x10\x04\x12\x18\n\x14REQUEST_STAGE_DECODE\x10\x05\x12\x18\n\x14REQUEST_STAGE_PAUSED\x10\x06\x12\x16\n\x12REQUEST_STAGE_MOVE\x10\x07\x12\x1a\n\x16REQUEST_STAGE_FAILOVER\x10\x08\x32\xe2\x0b\n\rRouterService\x12G\n\x08Generate\x12\x1b.layaway.v1.GenerateRequest\x1a\x1c.layaway.v1.GenerateResponse0\x01\x12M\n\x0cGenerateOnce\x12\x1b.layaway.v1.GenerateRequest\x1a .layaway.v1.GenerateOnceResponse\x12T\n\rGenerateBatch\x12 .layaway.v1.GenerateBatchRequest\x1a!.layaway.v1.GenerateBatchResponse\x12\x45\n\x08Tokenize\x12\x1b.layaway.v1.TokenizeRequest\x1a\x1c.layaway.v1.TokenizeResponse\x12K\n\nDetokenize\x12\x1d.layaway.v1.DetokenizeRequest\x1a\x1e.layaway.v1.DetokenizeResponse\x12T\n\rApplyTemplate\x12 .layaway.v1.ApplyTemplateRequest\x1a!.layaway.v1.ApplyTemplateResponse\x12T\n\rDescribeModel\x12 .layaway.v1.DescribeModelRequest\x1a!.layaway.v1.DescribeModelResponse\x12]\n\x10\x45valuateLogprobs\x12#.layaway.v1.EvaluateLogprobsRequest\x1a$.layaway.v1.EvaluateLogprobsResponse\x12<\n\x05\x45mbed\x12\x18.layaway.v1.EmbedRequest\x1a\x19.layaway.v1.EmbedResponse\x12\x43\n\tSaveState\x12\x1c.layaway.v1.SaveStateRequest\x1a\x16.layaway.v1.StateChunk0\x01\x12S\n\x0cRestoreState\x12\x1f.layaway.v1.RestoreStateRequest\x1a .layaway.v1.RestoreStateResponse(\x01\x12K\n\nClearState\x12\x1d.layaway.v1.ClearStateRequest\x1a\x1e.layaway.v1.ClearStateResponse\x12?\n\x05Route\x12\x1b.layaway.v1.GenerateRequest\x1a\x19.layaway.v1.RouteResponse\x12K\n\nListModels\x12\x1d.layaway.v1.ListModelsRequest\x1a\x1e.layaway.v1.ListModelsResponse\x12\x43\n\tGetStatus\x12\x1c.layaway.v1.GetStatusRequest\x1a\x18.layaway.v1.RouterStatus\x12?\n\x04Load\x12\x1e.layaway.v1.WorkerModelRequest\x1a\x17.layaway.v1.ModelStatus\x12\x43\n\x08\x41\x63tivate\x12\x1e.layaway.v1.WorkerModelRequest\x1a\x17.layaway.v1.ModelStatus\x12\x45\n\nDeactivate\x12\x1e.layaway.v1.WorkerModelRequest\x1a\x17.layaway.v1.ModelStatus\x12\x41\n\x06Unload\x12\x1e.layaway.v1.WorkerModelRequest\x1a\x17.layaway.v1.ModelStatus\x12<\n\x05\x44rain\x12\x18.layaway.v1.DrainRequest\x1a\x19.layaway.v1.DrainResponseB1\n\nlayaway.v1P\x01Z\x14layaway/v1;layawayv1\xaa\x02\nLayaway.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17layaway/v1/router.proto\x12\nlayaway.v1\x1a\x1blayaway/v1/generation.proto\x1a\x16layaway/v1/route.proto\x1a\x17layaway/v1/worker.proto\"1\n\rRouteResponse\x12 \n\x05route\x18\x01 \x01(\x0b\x32\x11.layaway.v1.Route\"\x13\n\x11ListModelsRequest\">\n\x12ListModelsResponse\x12(\n\x06models\x18\x01 \x03(\x0b\x32\x18.layaway.v1.ModelSummary\"\xb9\x01\n\x0cModelSummary\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x05state\x18\x02 \x01(\x0e\x32\x16.layaway.v1.ModelState\x12\x0f\n\x07\x63ontext\x18\x03 \x01(\r\x12,\n\x0c\x63\x61pabilities\x18\x04 \x03(\x0e\x32\x16.layaway.v1.Capability\x12\x0f\n\x07workers\x18\x05 \x03(\t\x12\x13\n\x0b\x63hat_format\x18\x06 \x01(\t\x12\x0f\n\x07\x61liases\x18\x0c \x03(\t\"\x12\n\x10GetStatusRequest\"\xc3\x02\n\x0cRouterStatus\x12*\n\x07workers\x18\x01 \x03(\x0b\x32\x19.layaway.v1.WorkerSummary\x12\x0e\n\x06policy\x18\x02 \x01(\t\x12\x11\n\tin_flight\x18\x03 \x01(\r\x12\x0f\n\x07waiting\x18\x04 \x01(\r\x12.\n\tdecisions\x18\x05 \x03(\x0b\x32\x1b.layaway.v1.RoutingDecision\x12\x0e\n\x06scorer\x18\x06 \x01(\t\x12\x11\n\thttp_port\x18\x07 \x01(\r\x12,\n\x08machines\x18\x0f \x03(\x0b\x32\x1a.layaway.v1.MachineSummary\x12.\n\ttimelines\x18\x14 \x03(\x0b\x32\x1b.layaway.v1.RequestTimeline\x12\"\n\x04keys\x18\x1e \x03(\x0b\x32\x14.layaway.v1.KeyUsage\"\x88\x02\n\x08KeyUsage\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06weight\x18\x02 \x01(\x01\x12\x12\n\nbackground\x18\x03 \x01(\x08\x12\x11\n\tmax_slots\x18\x04 \x01(\x04\x12\x19\n\x11tokens_per_minute\x18\x05 \x01(\x04\x12\x0f\n\x07running\x18\x06 \x01(\r\x12\x0f\n\x07waiting\x18\x07 \x01(\r\x12\x10\n\x08requests\x18\x08 \x01(\x04\x12\x0f\n\x07refused\x18\t \x01(\x04\x12\x0e\n\x06pauses\x18\n \x01(\x04\x12\x15\n\rprompt_tokens\x18\x0b \x01(\x04\x12\x15\n\rreused_tokens\x18\x0c \x01(\x04\x12\x19\n\x11\x63ompletion_tokens\x18\r \x01(\x04\"\xc0\x02\n\rWorkerSummary\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x03 \x01(\t\x12\x10\n\x03pid\x18\x04 \x01(\rH\x00\x88\x01\x01\x12\x11\n\tin_flight\x18\x05 \x01(\r\x12(\n\x06health\x18\x06 \x01(\x0e\x32\x18.layaway.v1.WorkerHealth\x12\'\n\x06models\x18\x07 \x03(\x0b\x32\x17.layaway.v1.ModelStatus\x12\r\n\x05local\x18\x08 \x01(\x08\x12\x0f\n\x07\x61\x64\x64ress\x18\t \x01(\t\x12\x12\n\nlast_error\x18\n \x01(\t\x12\x10\n\x08restarts\x18\x0b \x01(\r\x12\x1b\n\x13memory_budget_bytes\x18\x0c \x01(\x04\x12\x19\n\x11memory_used_bytes\x18\r \x01(\x04\x42\x06\n\x04_pid\"\xf5\x01\n\x0fRoutingDecision\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x14\n\x0cunix_seconds\x18\x02 \x01(\x01\x12 \n\x05route\x18\x03 \x01(\x0b\x32\x11.layaway.v1.Route\x12\x0f\n\x07outcome\x18\x04 \x01(\t\x12\x17\n\x0f\x65lapsed_seconds\x18\x05 \x01(\x02\x12\x19\n\x11\x63ompletion_tokens\x18\x06 \x01(\r\x12\x15\n\rtotal_seconds\x18\x07 \x01(\x02\x12\x18\n\x10generated_tokens\x18\x08 \x01(\r\x12\x0b\n\x03key\x18\x1e \x01(\t\x12\x13\n\x0btimeline_id\x18\x14 \x01(\t\"\x9d\x01\n\x0fRequestTimeline\x12\n\n\x02id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t\x12\x14\n\x0cunix_seconds\x18\x04 \x01(\x01\x12\x0f\n\x07outcome\x18\x05 \x01(\t\x12\'\n\x05spans\x18\x06 \x03(\x0b\x32\x18.layaway.v1.TimelineSpan\x12\x0b\n\x03key\x18\x07 \x01(\t\"o\n\x0cTimelineSpan\x12\'\n\x05stage\x18\x01 \x01(\x0e\x32\x18.layaway.v1.RequestStage\x12\x0e\n\x06worker\x18\x02 \x01(\t\x12\x15\n\rstart_seconds\x18\x03 \x01(\x02\x12\x0f\n\x07seconds\x18\x04 \x01(\x02\"3\n\x12WorkerModelRequest\x12\x0e\n\x06worker\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\",\n\x0c\x44rainRequest\x12\x0e\n\x06worker\x18\x01 \x01(\t\x12\x0c\n\x04undo\x18\x02 \x01(\x08\",\n\rDrainResponse\x12\x1b\n\x13moved_conversations\x18\x01 \x01(\r\"@\n\x0f\x41\x64\x64ModelRequest\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0f\n\x07\x61liases\x18\x03 \x03(\t\"#\n\x12UpdateModelRequest\x12\r\n\x05model\x18\x01 \x01(\t\"h\n\rModelProgress\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0c\n\x04step\x18\x02 \x01(\t\x12\x17\n\x0f\x63ompleted_bytes\x18\x03 \x01(\x04\x12\x13\n\x0btotal_bytes\x18\x04 \x01(\x04\x12\x0c\n\x04\x64one\x18\x05 \x01(\x08\"#\n\x12RemoveModelRequest\x12\r\n\x05model\x18\x01 \x01(\t\"8\n\x13RemoveModelResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\x12\n\nconfigured\x18\x02 \x01(\x08\"\x0f\n\rReloadRequest\"7\n\x0eReloadResponse\x12\x0f\n\x07\x61pplied\x18\x01 \x03(\t\x12\x14\n\x0cneed_restart\x18\x02 \x03(\t\" \n\rInviteRequest\x12\x0f\n\x07seconds\x18\x01 \x01(\r\"b\n\x0eInviteResponse\x12\r\n\x05token\x18\x01 \x01(\t\x12\x1c\n\x14\x65xpires_unix_seconds\x18\x02 \x01(\x01\x12\x11\n\taddresses\x18\x03 \x03(\t\x12\x10\n\x08loopback\x18\x04 \x01(\x08\" \n\rRevokeRequest\x12\x0f\n\x07machine\x18\x01 \x01(\t\"\x10\n\x0eRevokeResponse\"/\n\x0eMachineSummary\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t*\xb1\x01\n\x0cWorkerHealth\x12\x1d\n\x19WORKER_HEALTH_UNSPECIFIED\x10\x00\x12\x19\n\x15WORKER_HEALTH_STOPPED\x10\x01\x12\x1a\n\x16WORKER_HEALTH_STARTING\x10\x02\x12\x17\n\x13WORKER_HEALTH_READY\x10\x03\x12\x1a\n\x16WORKER_HEALTH_DRAINING\x10\x04\x12\x16\n\x12WORKER_HEALTH_DOWN\x10\x05*\x81\x02\n\x0cRequestStage\x12\x1d\n\x19REQUEST_STAGE_UNSPECIFIED\x10\x00\x12\x18\n\x14REQUEST_STAGE_QUEUED\x10\x01\x12\x19\n\x15REQUEST_STAGE_LOADING\x10\x02\x12\x1a\n\x16REQUEST_STAGE_TRANSFER\x10\x03\x12\x19\n\x15REQUEST_STAGE_PREFILL\x10\x04\x12\x18\n\x14REQUEST_STAGE_DECODE\x10\x05\x12\x18\n\x14REQUEST_STAGE_PAUSED\x10\x06\x12\x16\n\x12REQUEST_STAGE_MOVE\x10\x07\x12\x1a\n\x16REQUEST_STAGE_FAILOVER\x10\x08\x32\xe2\x0b\n\rRouterService\x12G\n\x08Generate\x12\x1b.layaway.v1.GenerateRequest\x1a\x1c.layaway.v1.GenerateResponse0\x01\x12M\n\x0cGenerateOnce\x12\x1b.layaway.v1.GenerateRequest\x1a .layaway.v1.GenerateOnceResponse\x12T\n\rGenerateBatch\x12 .layaway.v1.GenerateBatchRequest\x1a!.layaway.v1.GenerateBatchResponse\x12\x45\n\x08Tokenize\x12\x1b.layaway.v1.TokenizeRequest\x1a\x1c.layaway.v1.TokenizeResponse\x12K\n\nDetokenize\x12\x1d.layaway.v1.DetokenizeRequest\x1a\x1e.layaway.v1.DetokenizeResponse\x12T\n\rApplyTemplate\x12 .layaway.v1.ApplyTemplateRequest\x1a!.layaway.v1.ApplyTemplateResponse\x12T\n\rDescribeModel\x12 .layaway.v1.DescribeModelRequest\x1a!.layaway.v1.DescribeModelResponse\x12]\n\x10\x45valuateLogprobs\x12#.layaway.v1.EvaluateLogprobsRequest\x1a$.layaway.v1.EvaluateLogprobsResponse\x12<\n\x05\x45mbed\x12\x18.layaway.v1.EmbedRequest\x1a\x19.layaway.v1.EmbedResponse\x12\x43\n\tSaveState\x12\x1c.layaway.v1.SaveStateRequest\x1a\x16.layaway.v1.StateChunk0\x01\x12S\n\x0cRestoreState\x12\x1f.layaway.v1.RestoreStateRequest\x1a .layaway.v1.RestoreStateResponse(\x01\x12K\n\nClearState\x12\x1d.layaway.v1.ClearStateRequest\x1a\x1e.layaway.v1.ClearStateResponse\x12?\n\x05Route\x12\x1b.layaway.v1.GenerateRequest\x1a\x19.layaway.v1.RouteResponse\x12K\n\nListModels\x12\x1d.layaway.v1.ListModelsRequest\x1a\x1e.layaway.v1.ListModelsResponse\x12\x43\n\tGetStatus\x12\x1c.layaway.v1.GetStatusRequest\x1a\x18.layaway.v1.RouterStatus\x12?\n\x04Load\x12\x1e.layaway.v1.WorkerModelRequest\x1a\x17.layaway.v1.ModelStatus\x12\x43\n\x08\x41\x63tivate\x12\x1e.layaway.v1.WorkerModelRequest\x1a\x17.layaway.v1.ModelStatus\x12\x45\n\nDeactivate\x12\x1e.layaway.v1.WorkerModelRequest\x1a\x17.layaway.v1.ModelStatus\x12\x41\n\x06Unload\x12\x1e.layaway.v1.WorkerModelRequest\x1a\x17.layaway.v1.ModelStatus\x12<\n\x05\x44rain\x12\x18.layaway.v1.DrainRequest\x1a\x19.layaway.v1.DrainResponseB1\n\nlayaway.v1P\x01Z\x14layaway/v1;layawayv1\xaa\x02\nLayaway.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,10 +35,10 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'layaway.v1.router_pb2', _gl
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\nlayaway.v1P\001Z\024layaway/v1;layawayv1\252\002\nLayaway.V1'
-  _globals['_WORKERHEALTH']._serialized_start=1981
-  _globals['_WORKERHEALTH']._serialized_end=2158
-  _globals['_REQUESTSTAGE']._serialized_start=2161
-  _globals['_REQUESTSTAGE']._serialized_end=2418
+  _globals['_WORKERHEALTH']._serialized_start=2657
+  _globals['_WORKERHEALTH']._serialized_end=2834
+  _globals['_REQUESTSTAGE']._serialized_start=2837
+  _globals['_REQUESTSTAGE']._serialized_end=3094
   _globals['_ROUTERESPONSE']._serialized_start=117
   _globals['_ROUTERESPONSE']._serialized_end=166
   _globals['_LISTMODELSREQUEST']._serialized_start=168
@@ -46,27 +46,51 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LISTMODELSRESPONSE']._serialized_start=189
   _globals['_LISTMODELSRESPONSE']._serialized_end=251
   _globals['_MODELSUMMARY']._serialized_start=254
-  _globals['_MODELSUMMARY']._serialized_end=422
-  _globals['_GETSTATUSREQUEST']._serialized_start=424
-  _globals['_GETSTATUSREQUEST']._serialized_end=442
-  _globals['_ROUTERSTATUS']._serialized_start=445
-  _globals['_ROUTERSTATUS']._serialized_end=722
-  _globals['_KEYUSAGE']._serialized_start=725
-  _globals['_KEYUSAGE']._serialized_end=989
-  _globals['_WORKERSUMMARY']._serialized_start=992
-  _globals['_WORKERSUMMARY']._serialized_end=1312
-  _globals['_ROUTINGDECISION']._serialized_start=1315
-  _globals['_ROUTINGDECISION']._serialized_end=1560
-  _globals['_REQUESTTIMELINE']._serialized_start=1563
-  _globals['_REQUESTTIMELINE']._serialized_end=1720
-  _globals['_TIMELINESPAN']._serialized_start=1722
-  _globals['_TIMELINESPAN']._serialized_end=1833
-  _globals['_WORKERMODELREQUEST']._serialized_start=1835
-  _globals['_WORKERMODELREQUEST']._serialized_end=1886
-  _globals['_DRAINREQUEST']._serialized_start=1888
-  _globals['_DRAINREQUEST']._serialized_end=1932
-  _globals['_DRAINRESPONSE']._serialized_start=1934
-  _globals['_DRAINRESPONSE']._serialized_end=1978
-  _globals['_ROUTERSERVICE']._serialized_start=2421
-  _globals['_ROUTERSERVICE']._serialized_end=3927
+  _globals['_MODELSUMMARY']._serialized_end=439
+  _globals['_GETSTATUSREQUEST']._serialized_start=441
+  _globals['_GETSTATUSREQUEST']._serialized_end=459
+  _globals['_ROUTERSTATUS']._serialized_start=462
+  _globals['_ROUTERSTATUS']._serialized_end=785
+  _globals['_KEYUSAGE']._serialized_start=788
+  _globals['_KEYUSAGE']._serialized_end=1052
+  _globals['_WORKERSUMMARY']._serialized_start=1055
+  _globals['_WORKERSUMMARY']._serialized_end=1375
+  _globals['_ROUTINGDECISION']._serialized_start=1378
+  _globals['_ROUTINGDECISION']._serialized_end=1623
+  _globals['_REQUESTTIMELINE']._serialized_start=1626
+  _globals['_REQUESTTIMELINE']._serialized_end=1783
+  _globals['_TIMELINESPAN']._serialized_start=1785
+  _globals['_TIMELINESPAN']._serialized_end=1896
+  _globals['_WORKERMODELREQUEST']._serialized_start=1898
+  _globals['_WORKERMODELREQUEST']._serialized_end=1949
+  _globals['_DRAINREQUEST']._serialized_start=1951
+  _globals['_DRAINREQUEST']._serialized_end=1995
+  _globals['_DRAINRESPONSE']._serialized_start=1997
+  _globals['_DRAINRESPONSE']._serialized_end=2041
+  _globals['_ADDMODELREQUEST']._serialized_start=2043
+  _globals['_ADDMODELREQUEST']._serialized_end=2107
+  _globals['_UPDATEMODELREQUEST']._serialized_start=2109
+  _globals['_UPDATEMODELREQUEST']._serialized_end=2144
+  _globals['_MODELPROGRESS']._serialized_start=2146
+  _globals['_MODELPROGRESS']._serialized_end=2250
+  _globals['_REMOVEMODELREQUEST']._serialized_start=2252
+  _globals['_REMOVEMODELREQUEST']._serialized_end=2287
+  _globals['_REMOVEMODELRESPONSE']._serialized_start=2289
+  _globals['_REMOVEMODELRESPONSE']._serialized_end=2345
+  _globals['_RELOADREQUEST']._serialized_start=2347
+  _globals['_RELOADREQUEST']._serialized_end=2362
+  _globals['_RELOADRESPONSE']._serialized_start=2364
+  _globals['_RELOADRESPONSE']._serialized_end=2419
+  _globals['_INVITEREQUEST']._serialized_start=2421
+  _globals['_INVITEREQUEST']._serialized_end=2453
+  _globals['_INVITERESPONSE']._serialized_start=2455
+  _globals['_INVITERESPONSE']._serialized_end=2553
+  _globals['_REVOKEREQUEST']._serialized_start=2555
+  _globals['_REVOKEREQUEST']._serialized_end=2587
+  _globals['_REVOKERESPONSE']._serialized_start=2589
+  _globals['_REVOKERESPONSE']._serialized_end=2605
+  _globals['_MACHINESUMMARY']._serialized_start=2607
+  _globals['_MACHINESUMMARY']._serialized_end=2654
+  _globals['_ROUTERSERVICE']._serialized_start=3097
+  _globals['_ROUTERSERVICE']._serialized_end=4603
 # @@protoc_insertion_point(module_scope)

@@ -319,6 +319,7 @@ class ModelStatus(_message.Message):
     STEPS_FIELD_NUMBER: _builtins.int
     CHAT_FORMAT_FIELD_NUMBER: _builtins.int
     RESUMPTION_FIELD_NUMBER: _builtins.int
+    ALIASES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The name that requests use."""
     state: Global___ModelState.ValueType
@@ -387,6 +388,10 @@ class ModelStatus(_message.Message):
     def resumption(self) -> Global___Resumption:
         """How it goes on with a reply that began elsewhere. Older workers leave it unset, and only replay."""
 
+    @_builtins.property
+    def aliases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Other names that requests may use for it, its hub id among them."""
+
     def __init__(
         self,
         *,
@@ -417,10 +422,11 @@ class ModelStatus(_message.Message):
         steps: _builtins.int = ...,
         chat_format: _builtins.str = ...,
         resumption: Global___Resumption | None = ...,
+        aliases: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["fit", b"fit", "resumption", b"resumption", "speed", b"speed"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "backend", b"backend", "capabilities", b"capabilities", "chat_format", b"chat_format", "context", b"context", "conversations", b"conversations", "device_bytes", b"device_bytes", "fingerprint", b"fingerprint", "fit", b"fit", "format", b"format", "host_bytes", b"host_bytes", "kv_tokens", b"kv_tokens", "kv_used_tokens", b"kv_used_tokens", "last_error", b"last_error", "loading", b"loading", "name", b"name", "parameters", b"parameters", "pausable", b"pausable", "quantization", b"quantization", "required_bytes", b"required_bytes", "resumption", b"resumption", "shape", b"shape", "slots", b"slots", "speed", b"speed", "state", b"state", "steps", b"steps", "work", b"work"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aliases", b"aliases", "architecture", b"architecture", "backend", b"backend", "capabilities", b"capabilities", "chat_format", b"chat_format", "context", b"context", "conversations", b"conversations", "device_bytes", b"device_bytes", "fingerprint", b"fingerprint", "fit", b"fit", "format", b"format", "host_bytes", b"host_bytes", "kv_tokens", b"kv_tokens", "kv_used_tokens", b"kv_used_tokens", "last_error", b"last_error", "loading", b"loading", "name", b"name", "parameters", b"parameters", "pausable", b"pausable", "quantization", b"quantization", "required_bytes", b"required_bytes", "resumption", b"resumption", "shape", b"shape", "slots", b"slots", "speed", b"speed", "state", b"state", "steps", b"steps", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -8,6 +8,11 @@ def device_matches(name: str, device: str) -> bool:
     return name in (device, device.partition("@")[0])
 
 
+def plain_name(model: str) -> str:
+    """Without what Ollama's clients add to a model's name: a default tag, and the hub's host."""
+    return model.removesuffix(":latest").removeprefix("hf.co/").removeprefix("huggingface.co/")
+
+
 def capabilities_needed(request: pb.GenerateRequest) -> frozenset[str]:
     """The lower-case names of the capabilities that a worker needs for this request."""
     may_call = request.tools and request.tool_choice.mode != pb.TOOL_MODE_NONE

@@ -100,10 +100,11 @@ class Worker:
     def model(self, name: str) -> Model:
         if name in ("", "auto") and self.models:
             return next(iter(self.models.values()))
-        if name not in self.models:
-            offered = ", ".join(self.models) or "none"
-            raise ModelNotFound(f"unknown model {name[:80]!r}; {self.name} has {offered}")
-        return self.models[name]
+        aliased = (each for each in self.models.values() if name in each.settings.aliases)
+        if model := self.models.get(name) or next(aliased, None):
+            return model
+        offered = ", ".join(self.models) or "none"
+        raise ModelNotFound(f"unknown model {name[:80]!r}; {self.name} has {offered}")
 
     async def require(self, model: Model, *needed: Capability) -> Facts:
         facts = await self.residency.facts(model)

@@ -158,7 +158,10 @@ def _before_start(device: LocalDevice, settings: Settings) -> worker_pb2.WorkerS
         description=device.description,
         models=[
             worker_pb2.ModelStatus(
-                name=name, state=worker_pb2.MODEL_STATE_COLD, slots=model.slots or 0
+                name=name,
+                aliases=model.aliases,
+                state=worker_pb2.MODEL_STATE_COLD,
+                slots=model.slots or 0,
             )
             for name, model in models.items()
             if model.runs_on(device.name)

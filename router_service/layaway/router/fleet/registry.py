@@ -19,6 +19,7 @@ from layaway.router.fleet.worker import WorkerHandle
 from layaway.router.scheduling.filters import listed
 from layaway.router.scheduling.view import WorkerView
 from layaway.shared.errors import NotFound, Unavailable
+from layaway.shared.matching import plain_name
 from layaway.shared.settings import Settings
 from layaway.v1 import worker_pb2
 
@@ -94,10 +95,15 @@ class Fleet:
     def offering(self, model: str) -> list[WorkerHandle]:
         return [worker for worker in self.workers if model in worker.view.replicas]
 
-    def untagged(self, model: str) -> str:
-        """`NAME:latest`, as Ollama's clients write it, means `NAME` unless a model is so called."""
-        name = model.removesuffix(":latest")
-        return name if name != model and self.offering(name) and not self.offering(model) else model
+    def resolve(self, model: str) -> str:
+        """The model that a name or alias means. A name that means none is returned as it is."""
+        for name in (model, plain_name(model)):
+            if any(name in view.replicas for view in self.views):
+                return name
+            offered = (each for worker in self.workers for each in worker.status.models)
+            if aliased := next((each for each in offered if name in each.aliases), None):
+                return aliased.name
+        return model
 
     def outage(self, model: str) -> Unavailable:
         """The error for a request that no worker of the model can take now."""

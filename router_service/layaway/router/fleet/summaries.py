@@ -20,6 +20,7 @@ def model_summaries(workers: Sequence[WorkerHandle]) -> list[router_pb2.ModelSum
             summary.context = max(summary.context, model.context)
             summary.capabilities[:] = sorted({*summary.capabilities, *model.capabilities})
             summary.chat_format = summary.chat_format or model.chat_format
+            summary.aliases[:] = list(dict.fromkeys([*summary.aliases, *model.aliases]))
             summary.workers.append(worker.name)
     return list(summaries.values())
 

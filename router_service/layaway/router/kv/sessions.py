@@ -126,7 +126,7 @@ class Sessions:
         if not (request.session or request.prefixes or request.all):
             raise InvalidArgument("set one of session, prefixes and all")
         limits.check_names(session=request.session)
-        await self._check_model(request.model)
+        request.model = await self._resolve(request.model)
         workers = [each for each in self._fleet.workers if _may_offer(each, request.model)]
         asked = [worker for worker in workers if self._may_hold(worker)]
         left = [f"{it.name} ({it.view.unavailable})" for it in workers if _is_cut_off(it)]
@@ -158,18 +158,18 @@ class Sessions:
             return error
         return response.cleared
 
-    async def _check_model(self, model: str) -> None:
+    async def _resolve(self, model: str) -> str:
         await self._fleet.wait_for_models()
-        if model:
+        if model := model and self._fleet.resolve(model):
             check_possible(Request(model=model, needs_slot=False), self._fleet.views)
+        return model
 
     async def _locations(self, model: str, session: int) -> list[tuple[str, WorkerHandle]]:
         """The models and workers that may hold a session, likeliest first.
 
         Those with no sign of it count too, because a worker reports only its latest sessions.
         """
-        model = "" if model == "auto" else model
-        await self._check_model(model)
+        model = await self._resolve("" if model == "auto" else model)
 
         def tokens(name: str, worker: WorkerHandle) -> int:
             held = self._index.session(worker.view, name, session)

@@ -43,7 +43,7 @@ class RequestClassifier:
 
     async def classify(self, request: AnyRequest, explain: bool = False) -> None:
         """With `explain`, the class is found even where it can change nothing."""
-        request.model = "" if request.model == "auto" else self._fleet.untagged(request.model)
+        request.model = "" if request.model == "auto" else self._fleet.resolve(request.model)
         if not isinstance(request, GenerationRequest):
             await self._choose_model(request)
             return
@@ -87,7 +87,8 @@ class RequestClassifier:
 
     async def _choose_model(self, request: AnyRequest) -> None:
         await self._fleet.wait_for_models()
-        request.model = request.model or first_capable_model(request, self._fleet.views)
+        named = self._fleet.resolve(request.model) if request.model else ""
+        request.model = named or first_capable_model(request, self._fleet.views)
 
     async def _find_class(
         self,

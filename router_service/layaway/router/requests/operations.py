@@ -61,7 +61,7 @@ class Operations:
     def _find(self, request: router_pb2.WorkerModelRequest) -> tuple[WorkerHandle, str]:
         workers = [self._fleet.named(request.worker)] if request.worker else self._fleet.workers
         models = list(dict.fromkeys(name for worker in workers for name in worker.view.replicas))
-        model = request.model or next(iter(models), "")
+        model = self._fleet.resolve(request.model) or next(iter(models), "")
         offering = [worker for worker in workers if model in worker.view.replicas]
         if not offering:
             where = f" on {request.worker}" if request.worker else ""

@@ -10,8 +10,9 @@ from typing import Any
 from layaway.shared.errors import ConfigurationError, InvalidArgument
 from layaway.shared.text import read_text
 
-_PATHS = {"state_dir", "tls_cert", "tls_key", "tls_ca", "library", "classifier"}
+_PATHS = {"state_dir", "keys_dir", "tls_cert", "tls_key", "tls_ca", "library", "classifier"}
 _PATHS_OR_HUB_IDS = {"source", "tokenizer", "draft", "laya"}
+_KEY_FILES = {"api-keys": "api_key", "operator-key": "operator_key", "service-key": "service_key"}
 _BACKSLASH_HINT = "put a path with backslashes in 'single quotes'"
 
 
@@ -29,6 +30,23 @@ def read_file(path: Path) -> dict[str, Any]:
         if isinstance(each, dict):
             _anchor_paths(each, path.absolute().parent)
     return table
+
+
+def read_keys(folder: object) -> dict[str, Any]:
+    """The keys in `keys_dir`, as a Kubernetes Secret or systemd's credentials lay them out."""
+    if not isinstance(folder, str | Path):
+        return {}
+    folder = Path(os.path.expanduser(folder))  # noqa: PTH111
+    found = {key: folder / name for name, key in _KEY_FILES.items() if (folder / name).exists()}
+    try:
+        keys = {key: read_text(path).strip() for key, path in found.items()}
+    except InvalidArgument as error:
+        raise ConfigurationError(str(error)) from None
+    # A volume that isn't mounted must not leave the server without keys.
+    if not any(keys.values()):
+        raise ConfigurationError(f"keys_dir: {folder} has no key in {', '.join(_KEY_FILES)}")
+    keys["api_key"] = keys.get("api_key", "").replace("\n", ",")
+    return {key: value for key, value in keys.items() if value}
 
 
 def _parse(path: Path, text: str) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from pydantic_core import ErrorDetails
 
 from layaway.shared.errors import ConfigurationError
 from layaway.shared.settings import Settings
-from layaway.shared.settings.file import read_file
+from layaway.shared.settings.file import read_file, read_keys
 from layaway.shared.settings.keys import key_variable
 from layaway.shared.settings.models import split_model
 
@@ -29,7 +29,9 @@ def load_settings(
         config = Path(environment["LAYAWAY_CONFIG"])
     given = {key: value for key, value in (flags or {}).items() if value not in (None, [], ())}
     values: dict[str, Any] = {}
-    for layer in (read_file(config) if config else {}, _read_variables(environment), given):
+    file, variables = read_file(config) if config else {}, _read_variables(environment)
+    keys = read_keys((file | variables | given).get("keys_dir"))
+    for layer in (file, keys, variables, given):
         for plural, singular in _KEYS.items():
             if plural != singular and {plural, singular} <= layer.keys():
                 raise ConfigurationError(f"{singular} and {plural} are one setting; keep one")

@@ -1,5 +1,7 @@
 """Settings of one model: the table `[models.NAME]`."""
 
+import os
+import re
 from pathlib import PurePath
 from typing import Annotated, Any, Literal
 
@@ -16,6 +18,8 @@ from pydantic import (
 from layaway.shared.matching import device_matches
 from layaway.shared.settings.base import Group, Names, UserPath
 from layaway.shared.templates import first_reserved
+
+_HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?::(?P<tag>[\w./-]+))?", re.ASCII)
 
 DEFAULT_CONTEXT = 8192
 """The context that a model needs room for when `ctx` is unset. It may grow beyond that."""
@@ -56,6 +60,10 @@ class SamplingDefaults(Group):
 
 class ModelSettings(Group):
     source: str = Field(min_length=1)
+    aliases: Names = []
+    """Other names that requests may use. They share the loaded model and its cache."""
+    revision: str = ""
+    """Any text. When a reload finds it changed, workers read the model's files again."""
     quant: str = "q8_0"
     """What safetensors are converted to. If it is given, also which GGUF of a repository runs."""
     backend: str = "llama"
@@ -130,3 +138,11 @@ def split_model(argument: str) -> tuple[str, str]:
         return name, source
     name = PurePath(argument).name or "model"
     return (name[:-5] if name.lower().endswith(".gguf") else name), argument
+
+
+def split_hub_id(source: str) -> tuple[str, str | None] | None:
+    """The repository and tag of a hub id. Something on disk wins over an id spelt the same."""
+    match = _HUB_ID.fullmatch(source)
+    if not match or match["repository"].endswith((".gguf", ".safetensors")):
+        return None
+    return None if os.path.exists(source) else (match["repository"], match["tag"])  # noqa: PTH110

@@ -6,7 +6,7 @@ from typing import Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, field_validator, model_validator
 
-from layaway.shared.settings.base import Group, Names, Seconds
+from layaway.shared.settings.base import Group, Names, Port, Seconds
 from layaway.shared.templates import ReasoningEffort
 
 DNS_PREFIX = "dns:"
@@ -81,6 +81,11 @@ class RouterSettings(Group):
     """The longest wait for Laya to classify a request that the first tier is unsure of."""
     dns_interval: PositiveFloat = 2
     """Seconds between look-ups of each `dns:` name."""
+
+    join_port: Port | None = None
+    """Where a machine presents its token."""
+    fleet_port: Port | None = None
+    """Where joined machines connect. On such a machine, the first of its own ports."""
 
     @field_validator("workers")
     @classmethod

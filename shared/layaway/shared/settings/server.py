@@ -31,6 +31,11 @@ class ServerSettings(Group):
     tls_server_name: str | None = None
     """The name that a router expects in workers' certificates, when it dials them by address."""
 
+    keys_dir: UserPath | None = None
+    """A folder whose files `api-keys`, `operator-key` and `service-key` hold those settings."""
+    reload_interval: Seconds = 0
+    """How often to look for a change in the configuration's files, and reload; 0 is never."""
+
     drain_delay: Seconds = 0
     """How long a server that has turned unready still takes new calls."""
     drain_timeout: Seconds = 60

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self
 from pydantic import ByteSize, Field, PositiveInt, model_validator
 
 from layaway.shared.settings.base import Group, Names, Seconds, UserPath
-from layaway.shared.settings.models import ContextSize, ModelSettings, Slots
+from layaway.shared.settings.models import ContextSize, ModelSettings, Slots, split_hub_id
 from layaway.shared.settings.upstream import Upstreams
 
 Bytes = Annotated[ByteSize, Field(ge=0)]
@@ -54,11 +54,33 @@ class WorkerSettings(Group):
         inherited: dict[str, Any] = {
             key: getattr(self, key) for key in ("ctx", "slots") if getattr(model, key) is None
         }
-        return model.model_copy(update=inherited)
+        return model.model_copy(update=inherited | {"aliases": self.aliases_of(name)})
+
+    def aliases_of(self, name: str) -> list[str]:
+        """Those in its table, then its hub id with and without the tag, unless they are taken."""
+        aliases = [*self.models[name].aliases, *_hub_names(self.models[name])]
+        return [each for each in dict.fromkeys(aliases) if each != name == self.name_of(each)]
+
+    def name_of(self, alias: str) -> str | None:
+        """The model that answers to this name, alias or hub id; of several, the first."""
+        if alias in self.models:
+            return alias
+        given = (name for name, model in self.models.items() if alias in model.aliases)
+        implied = (name for name, model in self.models.items() if alias in _hub_names(model))
+        return next(given, None) or next(implied, None)
 
     @model_validator(mode="after")
     def _check_worker(self) -> Self:
-        for name in self.models:
-            if name in ("", "auto") or not name.isprintable():
-                raise ValueError(f"a model can't be named {name!r}")
+        owners: dict[str, str] = {}
+        for name, model in self.models.items():
+            for each in (name, *model.aliases):
+                if each in ("", "auto") or not each.isprintable():
+                    raise ValueError(f"a model can't be named {each!r}")
+                if owners.setdefault(each, name) != name:
+                    raise ValueError(f"the models {owners[each]} and {name} both answer to {each}")
         return self
+
+
+def _hub_names(model: ModelSettings) -> tuple[str, ...]:
+    hub_id = split_hub_id(model.source)
+    return (model.source, hub_id[0]) if hub_id else ()

@@ -68,6 +68,7 @@ class StatusReporter:
         worker = self._worker
         status = pb.ModelStatus(
             name=model.name,
+            aliases=model.settings.aliases,
             state=pb.ModelState.ValueType(model.state),
             loading=model.loading,
             last_error=model.last_error,

@@ -1,12 +1,10 @@
 """The kinds of place that a model comes from, and how one is told from another."""
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from layaway.shared.errors import NotFound
-
-_HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?::(?P<tag>[\w./-]+))?", re.ASCII)
+from layaway.shared.settings.models import split_hub_id
 
 
 @dataclass(frozen=True)
@@ -43,9 +41,8 @@ def parse_source(text: str) -> Source:
     except (OSError, RuntimeError) as error:
         raise NotFound(f"can't look for the model {text}: {error}") from error
 
-    hub_id = _HUB_ID.fullmatch(text)
-    if hub_id and not hub_id["repository"].endswith((".gguf", ".safetensors")):
-        return HubModel(hub_id["repository"], hub_id["tag"])
+    if hub_id := split_hub_id(text):
+        return HubModel(*hub_id)
     raise NotFound(
         f"no model at {text}: there is no such file or folder, "
         "and it isn't a hub id such as owner/repo or owner/repo:Q4_K_M"

@@ -9,7 +9,7 @@ from starlette.responses import Response
 from layaway.router.api.http.bodies import Body
 from layaway.router.api.http.protocol import Call, Json, json_response
 from layaway.shared.errors import ModelNotFound
-from layaway.shared.matching import device_matches
+from layaway.shared.matching import device_matches, plain_name
 from layaway.v1 import router_pb2, worker_pb2
 
 _API_VERSION = "0.14.0"
@@ -72,7 +72,8 @@ async def check_model(call: Call, name: str) -> None:
     """For a request that runs nothing, and so is never looked at by the scheduler."""
     answer = await call.gateway.list_models(router_pb2.ListModelsRequest(), call.caller)
     names = [model.name for model in answer.models]
-    if {name, name.removesuffix(_LATEST)}.isdisjoint(["", "auto", *names]):
+    aliases = [alias for model in answer.models for alias in model.aliases]
+    if {name, plain_name(name)}.isdisjoint(["", "auto", *names, *aliases]):
         raise ModelNotFound(f"there is no model {name!r}; the models are: {', '.join(names)}")
 
 

@@ -20,9 +20,10 @@ async def list_all(call: Call) -> Response:
 async def retrieve(call: Call) -> Response:
     models = {model["id"]: model for model in await _models(call)}
     name = call.path["name"]
-    if name not in models:
-        raise ModelNotFound(f"there is no model {name!r}; the models are: {', '.join(models)}")
-    return json_response(models[name])
+    aliased = (model for model in models.values() if name in model["aliases"])
+    if model := models.get(name) or next(aliased, None):
+        return json_response(model)
+    raise ModelNotFound(f"there is no model {name!r}; the models are: {', '.join(models)}")
 
 
 async def _models(call: Call) -> list[dict[str, Any]]:
@@ -33,6 +34,7 @@ async def _models(call: Call) -> list[dict[str, Any]]:
             "object": "model",
             "created": _STARTED,
             "owned_by": "layaway",
+            "aliases": model["aliases"],
             "state": model["state"],
             "max_model_len": model["context"] or None,
             "workers": model["workers"],
