@@ -7,7 +7,7 @@ PROTOC = PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -I pr
 	protos/layaway/v1/*.proto
 
 .PHONY: help install demo test lint protos bench classifier soak \
-	test-models test-reference test-clients test-deploy test-vulkan test-install test-kernels
+	test-models test-reference test-clients test-deploy test-device test-vulkan test-install test-kernels
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
@@ -70,9 +70,14 @@ test-install: .venv/installed ## Install from a wheel and from git, outside the 
 test-kernels: .venv/installed ## Check the CPU kernels under sanitizers, and for Arm under qemu
 	$(BIN)/pytest --timeout 900 tests/native/standalone
 
-test-vulkan: ## Run the worker's contract on a Vulkan device, from an environment of its own
+TEST_DEVICE = DEVICE="$(1)" $(2)/pytest --timeout 1800 --capture no tests/device
+
+test-device: .venv/installed ## Run the worker's contract and the fitting tests on DEVICE, such as cuda0
+	$(call TEST_DEVICE,$(DEVICE),$(BIN))
+
+test-vulkan: ## Run test-device on vulkan0, from an environment of its own
 	PYTHON="$(PYTHON)" BACKEND=vulkan VENV=.venv-vulkan scripts/install.sh
-	.venv-vulkan/bin/pytest --timeout 1800 --capture no tests/vulkan
+	$(call TEST_DEVICE,vulkan0,.venv-vulkan/bin)
 
 soak: .venv/installed ## Run 20 minutes of mixed load and faults; SOAK_SECONDS changes that
 	$(BIN)/pytest --timeout 0 --capture no tests/soak

@@ -80,6 +80,21 @@ def write_llama(path, seed=0, context=2048, *, metadata=None, tensors_per_part=0
     return model.write(path, metadata, tensors_per_part)
 
 
+def write_experts(path, seed=0, context=2048, *, layers=4, experts=16):
+    """Mixtral: two experts for each token. They are most of the file."""
+    model = _Model("llama", seed, context)
+    model.settings({"block_count": layers, "expert_count": experts, "expert_used_count": 2})
+    for layer in range(layers):
+        model.attention(layer)
+        model.norm(f"blk.{layer}.ffn_norm")
+        model.matrix(f"blk.{layer}.ffn_gate_inp", experts, WIDTH, gain=4)
+        for name in ("gate", "up", "down"):
+            shape = (experts, WIDTH, WIDTH)
+            model.random(f"blk.{layer}.ffn_{name}_exps.weight", shape, math.sqrt(3 / WIDTH))
+    model.head()
+    return model.write(path)
+
+
 def write_recurrent(path, seed=0, context=2048):
     """Mamba: one state for each sequence, and no KV cache."""
     model = _Model("mamba", seed, context)

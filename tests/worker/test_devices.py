@@ -1,24 +1,33 @@
-"""Finding devices, fitting a model to one, and learning its speed."""
+"""Finding devices, what they have free, and their speed."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from random import Random
 
 import psutil
 import pytest
 
+from layaway.shared import cores
 from layaway.shared.cores import allowed_cores, core_budget
 from layaway.shared.errors import ConfigurationError
-from layaway.worker import devices
-from layaway.worker.backends.base import Facts
-from layaway.worker.backends.llama.fitting import fit
+from layaway.worker import devices, libllama
+from layaway.worker.backends.llama.free_cores import FreeCores
 from layaway.worker.engine.speed import SpeedModel
-from layaway.worker.libllama import NativeDevice
 from tests.support.scripted import scripted
 from tests.support.stack import Process
 
-CPU = NativeDevice(1, "cpu", "A processor", "cpu", 0, None)
-CARD = NativeDevice(2, "cuda0", "A card", "gpu", 100, "0000:01:00.0")
-FACTS = Facts("gguf", "llama", 0, "Q8_0", 100, 4, 1000, 10, "", "")
+
+@dataclass
+class Card:
+    handle: int
+    name: str
+    description: str
+    kind: str
+    free_bytes: int
+    bus_id: str | None
+
+
+CPU = Card(1, "cpu", "A processor", "cpu", 0, None)
+CARD = Card(2, "cuda0", "A card", "gpu", 100, "0000:01:00.0")
 
 
 @pytest.fixture
@@ -27,7 +36,7 @@ def machine(monkeypatch):
 
 
 def test_a_card_under_two_back_ends_is_one_device(machine):
-    integrated = NativeDevice(4, "vulkan1", "Integrated", "igpu", 50, None)
+    integrated = Card(4, "vulkan1", "Integrated", "igpu", 50, None)
     machine(CARD, replace(CARD, handle=3, name="vulkan0"), integrated)
     assert [device.name for device in devices.list_devices()] == ["cuda0", "vulkan1", "cpu"]
 
@@ -69,23 +78,78 @@ def test_a_worker_on_named_cores_keeps_to_them(tmp_path):
         assert psutil.Process(worker.pid).cpu_affinity() == [core]
 
 
+def test_a_worker_asks_only_its_own_card_for_its_memory(machine, monkeypatch):
+    asked = set()
+
+    def properties(card):
+        asked.add(card.name)
+        return libllama._Properties(free=1 << 30)
+
+    monkeypatch.setattr(libllama.NativeDevice, "_properties", properties)
+    assert libllama.native_devices()
+    machine(*(libllama.NativeDevice(n, f"cuda{n}", "A card", "gpu") for n in range(3)))
+    assert devices.find_device("cpu").free_bytes() > 0
+    assert (devices.default_spec(), asked) == ("cuda0", set())
+    assert devices.find_device("cuda1").free_bytes() == 640 << 20
+    assert asked == {"cuda1"}
+
+
+def write_files(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(f"{text}\n")
+
+
 @pytest.mark.parametrize(
-    ("memory", "chosen", "layers", "cells"),
+    ("files", "free"),
     [
-        (9000, None, 10, 400),
-        (3500, None, 10, 250),
-        (2000, None, 10, 100),
-        (1000, None, 5, 100),
-        (100, None, 0, 400),
-        (9000, 3, 3, 400),
-        (100, 99, 10, 100),
+        (
+            {
+                "unit/memory.max": "max",
+                "memory.max": 1000,
+                "memory.current": 900,
+                "memory.stat": "anon 600\nactive_file 100\ninactive_file 200",
+            },
+            400,
+        ),
+        ({"unit/memory.max": 500, "unit/memory.current": 450, "memory.max": 1000}, 50),
+        (
+            {
+                "memory/memory.limit_in_bytes": 1000,
+                "memory/memory.usage_in_bytes": 900,
+                "memory/memory.stat": "inactive_file 1\ntotal_inactive_file 50",
+            },
+            150,
+        ),
     ],
 )
-def test_the_pool_shrinks_to_one_context_before_any_layer_stays_behind(
-    memory, chosen, layers, cells
+def test_what_a_cgroup_uses_is_not_free_except_cached_files(tmp_path, monkeypatch, files, free):
+    write_files(tmp_path, files)
+    monkeypatch.setattr(devices, "own_cgroups", lambda: [tmp_path / "unit", tmp_path])
+    assert devices.Device().free_bytes() == free
+
+
+@pytest.mark.parametrize(("allowed", "count"), [(range(12), 2), ([0, 1, 4], 1), (range(4, 10), 6)])
+def test_efficiency_cores_are_left_out_unless_they_are_all_there_is(
+    tmp_path, monkeypatch, allowed, count
 ):
-    fitted = fit(FACTS, 9, memory, 400, chosen)
-    assert (fitted.gpu_layers, fitted.cells) == (layers, cells)
+    """Two performance cores of two threads each, and eight efficiency cores."""
+    siblings = "system/cpu/cpu{}/topology/thread_siblings_list"
+    pairs = {siblings.format(n): pair for n, pair in enumerate(["0-1", "0-1", "2-3", "2-3"])}
+    write_files(tmp_path, {"cpu_core/cpus": "0-3", **pairs})
+    monkeypatch.setattr(cores, "allowed_cores", lambda: list(allowed))
+    monkeypatch.setattr(cores, "_apple_performance_cores", lambda: 0)
+    monkeypatch.setattr(psutil, "cpu_count", lambda logical: 10)
+    assert cores.compute_cores(tmp_path) == count
+
+
+def test_a_gpus_cpu_layers_get_the_cores_that_others_leave():
+    now = used = 0
+    free, counts = FreeCores(4096, lambda: now, lambda: used), []
+    for seconds, busy in [(0.5, 9), (0.5, 1), (2, 5000), (1, 0.1)]:
+        now, used = now + seconds, used + busy * seconds
+        counts.append(free.count())
+    assert counts == [4096, 4091, 1, 4096]
 
 
 def test_speeds_are_learned_from_steps_of_any_mix():

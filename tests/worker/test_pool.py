@@ -135,6 +135,12 @@ def test_the_default_budget_leaves_the_cpu_room_to_copy_its_pool(kind, memory, c
     assert budget.spare(facts, budget.used) <= context - 1000
 
 
+def test_a_model_too_large_for_its_gpu_gets_a_third_of_it_for_context():
+    facts = Facts("gguf", "llama", 0, "Q8_0", 1 << 20, 4, 900_000, 1, "", "", least_cells=8192)
+    budget = budgets.MemoryBudget(Device(kind="gpu"), WorkerSettings(memory_budget=300_000))
+    assert budget.fit_context(facts, ModelSettings(source="m")).context == 100_000
+
+
 def test_the_budgets_for_cached_state_follow_the_machine_unless_set(tmp_path, monkeypatch):
     monkeypatch.setattr(Device, "free_bytes", lambda self: 64 << 30)
     monkeypatch.setattr(budgets.shutil, "disk_usage", lambda path: SimpleNamespace(free=100 << 30))

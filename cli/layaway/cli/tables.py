@@ -11,6 +11,7 @@ from rich.text import Text
 
 from layaway.cli.terminal import gibibytes, printable
 from layaway.shared.errors import LayawayError
+from layaway.shared.sizes import human_size
 
 JsonObject = dict[str, Any]
 
@@ -59,6 +60,8 @@ def _status(status: JsonObject) -> RenderableType:
         for each in (worker, *worker["models"]):
             if each["last_error"]:
                 parts.append(_cell(f"{each['name']}: {each['last_error']}", "red"))
+    if any(model["fit"] for worker in status["workers"] for model in worker["models"]):
+        parts += [Text(), _fits(status["workers"])]
     if status["decisions"]:
         parts += [Text(), _decisions(status["decisions"][:_DECISIONS])]
     return Group(*parts)
@@ -81,6 +84,34 @@ def _workers(workers: list[JsonObject]) -> RenderableType:
             table.add_row(*own, _cell(model["name"]), _state(state), _cell(_speed(model["speed"])))
             own = [Text()] * len(own)
     return table
+
+
+def _fits(workers: list[JsonObject]) -> RenderableType:
+    """What each ACTIVE model holds on each of its worker's cards, and in host memory."""
+    table = _table("WORKER", "MODEL", "ON", "LAYERS", "WEIGHTS", "CACHE", "COMPUTE", "SIZES")
+    for worker in workers:
+        for model in worker["models"]:
+            fit, names = model["fit"], [worker["name"], model["name"]]
+            for row, use in enumerate(fit["memory"] if fit else ()):
+                sizes = (use[f"{part}_bytes"] for part in ("weight", "cache", "compute"))
+                cells = [
+                    *(["", ""] if row else names),
+                    use["device"],
+                    _cpu_layers(fit)
+                    if use["device"] == "cpu"
+                    else ""
+                    if row
+                    else fit["gpu_layers"],
+                    *(human_size(size) if size else "-" for size in sizes),
+                    "measured" if fit["measured"] else "estimated",
+                ]
+                table.add_row(*map(_cell, cells))
+    return table
+
+
+def _cpu_layers(fit: JsonObject) -> str:
+    whole, experts = fit["layers"] - fit["gpu_layers"], fit["cpu_expert_layers"]
+    return f"{whole}, and the experts of {experts}" if experts else str(whole)
 
 
 def _decisions(decisions: list[JsonObject]) -> RenderableType:

@@ -15,12 +15,25 @@ from typing import TYPE_CHECKING
 
 import psutil
 
-from layaway.shared.cores import core_budget, pinned_cores
+from layaway.shared.cores import compute_cores, core_budget, own_cgroups, pinned_cores
 from layaway.shared.errors import ConfigurationError
 from layaway.worker.native.build import installed_build
 
 if TYPE_CHECKING:
     from layaway.worker.libllama import NativeDevice
+
+_GPU_RESERVE_BYTES = 384 << 20
+"""Left free on each card for what its driver and libraries take while a step runs."""
+_CGROUP_MEMORY = (
+    ("memory.max", "memory.current", "memory.stat", ""),
+    (
+        "memory/memory.limit_in_bytes",
+        "memory/memory.usage_in_bytes",
+        "memory/memory.stat",
+        "total_",
+    ),
+)
+"""For cgroups v2 and v1: the files of the limit, the use and its parts, and the parts' prefix."""
 
 
 @dataclass(frozen=True)
@@ -39,10 +52,24 @@ class Device:
     def is_cpu(self) -> bool:
         return self.kind == "cpu"
 
+    @property
+    def card_names(self) -> list[str]:
+        return [] if self.is_cpu else self.name.split("+")
+
     def free_bytes(self) -> int:
-        if self.is_cpu:
-            return _free_host_bytes()
-        return sum(card.free_bytes for card in _found() if card.handle in self.handles)
+        """What a model may still take."""
+        return _free_host_bytes() if self.is_cpu else sum(self.free_by_card().values())
+
+    def free_by_card(self) -> dict[str, int]:
+        found = {card.name: card for card in _found()}
+        return {
+            name: max(found[name].free_bytes - _GPU_RESERVE_BYTES, 1) for name in self.card_names
+        }
+
+
+def default_spec() -> str:
+    """The first GPU, or else the CPU. Unlike `list_devices`, it opens no card."""
+    return next((card.name for card in _found() if card.kind != "cpu"), "cpu")
 
 
 def list_devices() -> list[Device]:
@@ -55,11 +82,11 @@ def list_devices() -> list[Device]:
 
 
 def find_device(spec: str, threads: int | None = None) -> Device:
-    """`threads` is held to the core budget, and defaults to the physical cores within it."""
+    """`threads` is held to the core budget, and defaults to the compute cores within it."""
     spec = spec.lower()
     cores = pinned_cores(spec)
     budget = min(core_budget(), len(cores)) if cores else core_budget()
-    threads = min(threads or psutil.cpu_count(logical=False) or budget, budget)
+    threads = min(threads or compute_cores(), budget)
     found = {device.name: device for device in _found()}
     if spec == "cpu" or cores:
         return Device(spec, found["cpu"].description, "cpu", _free_host_bytes(), threads)
@@ -119,11 +146,20 @@ def _found() -> "list[NativeDevice]":
 
 
 def _free_host_bytes() -> int:
-    free = psutil.virtual_memory().available
-    for limit in ("memory.max", "memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            free = min(free, int(Path("/sys/fs/cgroup", limit).read_text()))
-    return free
+    return min([psutil.virtual_memory().available, *map(_free_in_cgroup, own_cgroups())])
+
+
+def _free_in_cgroup(cgroup: Path) -> int:
+    """Its limit less its use. Cached files count as free, since the kernel can drop them."""
+    for limit, use, parts, prefix in _CGROUP_MEMORY:
+        with suppress(OSError, ValueError):  # No limit reads "max".
+            free = int((cgroup / limit).read_text())
+            with suppress(OSError, ValueError):
+                free -= int((cgroup / use).read_text())
+                sizes = dict(map(str.split, (cgroup / parts).read_text().splitlines()))
+                free += sum(int(sizes.get(f"{prefix}{kind}active_file", 0)) for kind in ("", "in"))
+            return max(free, 0)
+    return sys.maxsize
 
 
 def _main(specs: Sequence[str]) -> None:

@@ -3,31 +3,54 @@
 import ctypes
 import functools
 import logging
+import re
 from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
 import llama_cpp
-from llama_cpp._ggml import libggml
+
+from layaway.shared.errors import FailedPrecondition
 
 log = logging.getLogger(__name__)
 
 lib: Any = llama_cpp
 """The binding. Its type annotations are too loose to check, so it is `Any`."""
+_native: Any = llama_cpp.llama_cpp._lib
+"""libllama, through which the symbols of the ggml that it was linked with are found too."""
 
 _ERROR = 4
 _KINDS = {0: "cpu", 1: "gpu", 2: "igpu"}
+_NO_MEMORY = re.compile(r"(failed|unable) to allocate|out ?of ?\w*memory|bad_alloc", re.IGNORECASE)
 _errors: deque[str] = deque(maxlen=3)
+
+
+class AllocationFailed(FailedPrecondition):
+    """llama.cpp didn't get the memory that it asked for. Something smaller may work."""
 
 
 @dataclass(frozen=True)
 class NativeDevice:
+    """Reading `free_bytes` or `bus_id` makes a CUDA context, which keeps hundreds of MB there."""
+
     handle: int
     name: str
     description: str
     kind: str
-    free_bytes: int
-    bus_id: str | None
+
+    @property
+    def free_bytes(self) -> int:
+        return int(self._properties().free)
+
+    @property
+    def bus_id(self) -> str | None:
+        bus_id: bytes | None = self._properties().bus_id
+        return bus_id.decode() if bus_id else None
+
+    def _properties(self) -> "_Properties":
+        found = _Properties()
+        _native.ggml_backend_dev_get_props(ctypes.c_void_p(self.handle), ctypes.byref(found))
+        return found
 
 
 class _Properties(ctypes.Structure):
@@ -65,34 +88,52 @@ def take_errors() -> str:
     return text or "it gave no reason"
 
 
+def failure(what: str) -> FailedPrecondition:
+    """The error for a call that has just failed, with llama.cpp's reason."""
+    reason = take_errors()
+    kind = AllocationFailed if _NO_MEMORY.search(reason) else FailedPrecondition
+    return kind(f"{what}: {reason}")
+
+
 def native_devices() -> list[NativeDevice]:
-    """Lists devices with their free memory. CPU accelerators, such as BLAS, are left out."""
+    """CPU accelerators, such as BLAS, are left out."""
     start()
-    libggml.ggml_backend_dev_count.restype = ctypes.c_size_t
-    libggml.ggml_backend_dev_get.restype = ctypes.c_void_p
+    _native.ggml_backend_dev_count.restype = ctypes.c_size_t
+    _native.ggml_backend_dev_get.restype = ctypes.c_void_p
+    _native.ggml_backend_dev_name.restype = ctypes.c_char_p
+    _native.ggml_backend_dev_description.restype = ctypes.c_char_p
     devices = []
-    for index in range(libggml.ggml_backend_dev_count()):
-        handle = libggml.ggml_backend_dev_get(ctypes.c_size_t(index))
-        found = _Properties()
-        libggml.ggml_backend_dev_get_props(ctypes.c_void_p(handle), ctypes.byref(found))
-        if found.type in _KINDS:
-            devices.append(
-                NativeDevice(
-                    handle,
-                    found.name.decode().lower(),
-                    found.description.decode(errors="replace").strip(),
-                    _KINDS[found.type],
-                    found.free,
-                    found.bus_id.decode() if found.bus_id else None,
-                )
-            )
+    for index in range(_native.ggml_backend_dev_count()):
+        handle = _native.ggml_backend_dev_get(ctypes.c_size_t(index))
+        device = ctypes.c_void_p(handle)
+        if kind := _KINDS.get(_native.ggml_backend_dev_type(device)):
+            name = _native.ggml_backend_dev_name(device).decode().lower()
+            description = _native.ggml_backend_dev_description(device).decode(errors="replace")
+            devices.append(NativeDevice(handle, name, description.strip(), kind))
     return devices
+
+
+def cpu_buffer_type() -> int:
+    _native.ggml_backend_cpu_buffer_type.restype = ctypes.c_void_p
+    return int(_native.ggml_backend_cpu_buffer_type())
+
+
+def reports_memory() -> bool:
+    """Whether this build has `native/memory_breakdown.cpp`."""
+    return hasattr(_native, "layaway_memory_breakdown")
+
+
+def memory_breakdown(context: int, gpu: int | None) -> list[int]:
+    """The bytes of weights, cache and compute buffers on a GPU, or with None, in host memory."""
+    sizes = (ctypes.c_size_t * 3)()
+    _native.layaway_memory_breakdown(ctypes.c_void_p(context), ctypes.c_void_p(gpu), sizes)
+    return list(sizes)
 
 
 def kernel_simd() -> str | None:
     """The instruction set of Layaway's kernels. None if this build doesn't have them."""
     try:
-        simd = ctypes.c_char_p.in_dll(libggml, "layaway_kernels_simd").value
+        simd = ctypes.c_char_p.in_dll(_native, "layaway_kernels_simd").value
     except ValueError:
         return None
     return simd.decode() if simd else None

@@ -7,7 +7,7 @@ from layaway.shared.cores import pinned_cores
 from layaway.shared.errors import ConfigurationError
 from layaway.shared.runtime.server import OnListening, run
 from layaway.shared.settings import Settings
-from layaway.worker.devices import find_device, list_devices
+from layaway.worker.devices import default_spec, find_device
 
 
 def serve(settings: Settings, on_listening: OnListening | None = None) -> None:
@@ -18,7 +18,7 @@ def serve(settings: Settings, on_listening: OnListening | None = None) -> None:
             "cuda0+cuda1, or use `layaway serve` for a worker on each"
         )
     _prepare_threads(settings)
-    spec = settings.devices[0] if settings.devices else list_devices()[0].name
+    spec = settings.devices[0] if settings.devices else default_spec()
     device = find_device(spec, settings.threads)
 
     from layaway.worker.api.service import WorkerService

@@ -4,11 +4,9 @@ from collections.abc import Sequence
 from time import monotonic
 from typing import Any
 
-import psutil
-
 from layaway.router.fleet.child import Child
 from layaway.router.fleet.devices import LocalDevice, laya_threads, share_cores
-from layaway.shared.cores import core_budget
+from layaway.shared.cores import compute_cores, core_budget
 from layaway.shared.settings import Settings
 from layaway.shared.state_folders import claim_state_dir
 
@@ -24,8 +22,8 @@ class Supervisor:
         self._children: dict[str, Child] = {}
         # Claimed here, because a worker that is stopped for being idle must keep its folder.
         self._state_dirs = {each.name: claim_state_dir(settings, each.name) for each in devices}
-        budget = core_budget()
-        physical = psutil.cpu_count(logical=False) or budget
+        self._gpus = {each.name for each in devices if each.kind != "cpu"}
+        budget, physical = core_budget(), compute_cores()
         self._cores = share_cores(devices, budget, physical, settings.threads)
         self._laya_threads = laya_threads(self._cores.values(), min(budget, physical))
 
@@ -41,7 +39,8 @@ class Supervisor:
         own = {
             "devices": [device],
             "name": device,
-            "threads": share.threads,
+            # A GPU's worker borrows free cores, for the layers that it leaves on the CPU.
+            "threads": self._settings.threads if device in self._gpus else share.threads,
             "share_cores": not (alone and share.threads > 1),
             "preload": False,
             "state_dir": self._state_dirs[device],

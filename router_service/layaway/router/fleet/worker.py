@@ -272,5 +272,6 @@ def _without_process(last: worker_pb2.WorkerStatus) -> worker_pb2.WorkerStatus:
     for model in status.models:
         model.state, model.loading = worker_pb2.MODEL_STATE_COLD, False
         model.host_bytes = model.device_bytes = model.kv_used_tokens = 0
+        model.ClearField("fit")
         del model.work[:]
     return status

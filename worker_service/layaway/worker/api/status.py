@@ -9,7 +9,7 @@ from itertools import islice
 from layaway.shared.settings.models import DEFAULT_SLOTS
 from layaway.v1 import worker_pb2 as pb
 from layaway.worker.api.progress import device_progress, load_progress
-from layaway.worker.backends.base import Capability, Facts
+from layaway.worker.backends.base import Capability, Facts, Fit
 from layaway.worker.engine.generation import GenerationJob
 from layaway.worker.kv_cache.conversation import KvConversation
 from layaway.worker.residency.changes import wait_for
@@ -110,6 +110,8 @@ class StatusReporter:
         if engine := model.engine:
             status.kv_tokens = engine.cache.accounting.cells
             status.kv_used_tokens = engine.cache.accounting.used
+            if fit := engine.geometry.fit:
+                status.fit.CopyFrom(_fit(fit))
         return status
 
     async def _wait_for_change(self, changed: asyncio.Event, loading: list[Model]) -> None:
@@ -130,6 +132,23 @@ class StatusReporter:
                 yield conversation, engine.cache.saved_bytes(sequence, facts.kv_token_bytes)
         for entry in self._worker.store.select(facts, limit=_MAX_CONVERSATIONS):
             yield entry.conversation, entry.size
+
+
+def _fit(fit: Fit) -> pb.ModelFit:
+    message = pb.ModelFit(
+        measured=fit.measured,
+        layers=fit.layers,
+        gpu_layers=fit.gpu_layers,
+        cpu_expert_layers=fit.cpu_expert_layers,
+    )
+    for use in fit.memory:
+        message.memory.add(
+            device=use.device,
+            weight_bytes=use.weights,
+            cache_bytes=use.cache,
+            compute_bytes=use.compute,
+        )
+    return message
 
 
 def _work(active: ActiveRequest) -> pb.Work:

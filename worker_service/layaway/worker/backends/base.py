@@ -66,6 +66,8 @@ class Facts:
     """What sets `context`."""
     shape: str = ""
     """Its architecture, dimensions and vocabulary, in words. Routers never mix two shapes."""
+    compute_bytes: int = 0
+    """An estimate of the buffers that a step computes in, where they count in the budget."""
 
     @property
     def required_bytes(self) -> int:
@@ -73,7 +75,37 @@ class Facts:
         return self.bytes_with(self.least_cells or self.context)
 
     def bytes_with(self, cells: int) -> int:
-        return self.weight_bytes + self.state_bytes + cells * self.kv_token_bytes
+        fixed = self.weight_bytes + self.state_bytes + self.compute_bytes
+        return fixed + cells * self.kv_token_bytes
+
+    def partial_context(self, memory: int) -> int:
+        """The context of a model that is too large for a GPU: what a third of its memory holds."""
+        return min(self.context, memory // 3 // self.kv_token_bytes)
+
+
+@dataclass(frozen=True)
+class MemoryUse:
+    """What a model holds on one card or in host memory, in bytes."""
+
+    device: str
+    weights: int
+    cache: int
+    compute: int
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.cache + self.compute
+
+
+@dataclass(frozen=True)
+class Fit:
+    """What went where. `layaway.v1.ModelFit` says what each field means."""
+
+    memory: tuple[MemoryUse, ...]
+    measured: bool
+    layers: int
+    gpu_layers: int
+    cpu_expert_layers: int
 
 
 @dataclass(frozen=True)
@@ -97,6 +129,7 @@ class Geometry:
     """If set, the context is a `ResizableContext` that may grow to this many cells."""
     cell_bytes: int = 0
     """The device memory that each further cell takes."""
+    fit: Fit | None = None
 
 
 @dataclass(frozen=True, slots=True)

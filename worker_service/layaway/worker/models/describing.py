@@ -8,10 +8,10 @@ from gguf.constants import GGMLQuantizationType, LlamaFileType
 from layaway.shared.errors import FailedPrecondition
 from layaway.worker.models import fingerprints
 from layaway.worker.models.checks import check_model
-from layaway.worker.models.header import Damaged, TensorInfo, read_header
-from layaway.worker.models.memory import read_memory_layout
+from layaway.worker.models.header import Damaged, TensorInfo, read_header, split_parts
+from layaway.worker.models.memory import read_memory_layout, read_tensor_layout
 from layaway.worker.models.metadata import Metadata
-from layaway.worker.models.model_file import MemoryLayout, ModelFile
+from layaway.worker.models.model_file import MemoryLayout, ModelFile, TensorLayout
 
 _FILE_TYPES = {int(kind): kind.name.partition("_")[2] for kind in LlamaFileType}
 _TENSOR_TYPES = {int(kind): kind.name for kind in GGMLQuantizationType}
@@ -51,6 +51,15 @@ def describe_memory(first_part: Path) -> MemoryLayout:
     metadata = Metadata(read_header(first_part).metadata)
     try:
         return read_memory_layout(metadata, metadata.integer("{arch}.block_count"))
+    except Damaged as damage:
+        raise FailedPrecondition(f"{first_part} {damage}") from None
+
+
+def describe_tensors(first_part: Path) -> TensorLayout:
+    headers = [read_header(part) for part in split_parts(first_part)]
+    tensors = [tensor for header in headers for tensor in header.tensors]
+    try:
+        return read_tensor_layout(Metadata(headers[0].metadata), tensors)
     except Damaged as damage:
         raise FailedPrecondition(f"{first_part} {damage}") from None
 

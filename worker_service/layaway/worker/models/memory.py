@@ -1,11 +1,15 @@
-"""Estimates from a GGUF's header what llama.cpp keeps for a sequence.
+"""Estimates from a GGUF's header what llama.cpp keeps for a sequence, and for each layer.
 
 Where the header doesn't tell, a layer counts as one that attends to every token.
 """
 
-from layaway.worker.models.metadata import Metadata
-from layaway.worker.models.model_file import MemoryLayout
+import re
 
+from layaway.worker.models.header import TensorInfo
+from layaway.worker.models.metadata import Metadata
+from layaway.worker.models.model_file import EXPERTS, MemoryLayout, TensorLayout
+
+_LAYER = re.compile(rf"blk\.(\d+)\.({EXPERTS})?")
 _WINDOW_PERIODS = {
     "afmoe": 4,
     "cohere2": 4,
@@ -35,6 +39,8 @@ def read_memory_layout(metadata: Metadata, layers: int) -> MemoryLayout:
     head_width = metadata.integer("{arch}.embedding_length", low=1) // max(*heads, 1)
     key = metadata.integer("{arch}.attention.key_length", head_width, low=1)
     value = metadata.integer("{arch}.attention.value_length", head_width, low=1)
+    if metadata.get("{arch}.attention.key_length_mla"):
+        value = 0  # Latent attention reads its values from the keys.
     window_width = metadata.integer("{arch}.attention.key_length_swa", key)
     window_width += metadata.integer("{arch}.attention.value_length_swa", value)
     return MemoryLayout(
@@ -42,6 +48,36 @@ def read_memory_layout(metadata: Metadata, layers: int) -> MemoryLayout:
         window=window if in_window else 0,
         window_token_values=in_window * window_width,
         state_values=_recurrent_layers(metadata, kv_heads[:used]) * _state_values(metadata, heads),
+    )
+
+
+def read_tensor_layout(metadata: Metadata, tensors: list[TensorInfo]) -> TensorLayout:
+    layers = metadata.integer("{arch}.block_count")
+    layer_bytes, expert_bytes, other = [0] * layers, [0] * layers, {}
+    for tensor in tensors:
+        if (found := _LAYER.match(tensor.name)) and int(found[1]) < layers:
+            layer_bytes[int(found[1])] += tensor.size_bytes
+            expert_bytes[int(found[1])] += tensor.size_bytes if found[2] else 0
+        else:
+            other[tensor.name] = tensor.size_bytes
+    input_bytes = sum(size for name, size in other.items() if "token_embd" in name)
+    # A model with no output matrix gets a second copy of its input embeddings.
+    tied_bytes = 0 if "output.weight" in other else other.get("token_embd.weight", 0)
+
+    def most(key: str) -> int:
+        return max(metadata.per_layer(f"{{arch}}.{key}", [0] * layers), default=0)
+
+    width, inner = most("embedding_length"), most("feed_forward_length")
+    routed = most("expert_used_count") * max(most("expert_feed_forward_length") or inner, width)
+    embedded = (each.elements for each in tensors if each.name == "token_embd.weight")
+    return TensorLayout(
+        input_bytes=input_bytes,
+        output_bytes=sum(other.values()) - input_bytes + tied_bytes,
+        layer_bytes=tuple(layer_bytes),
+        expert_bytes=tuple(expert_bytes),
+        activation_values=4 * width + 3 * max(inner, routed, 3 * most("ssm.inner_size")),
+        vocabulary=next(embedded, 0) // max(width, 1),
+        heads=most("attention.head_count"),
     )
 
 

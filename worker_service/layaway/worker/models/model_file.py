@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+EXPERTS = r"ffn_\w+exps\."
+"""The pattern of the experts' tensors, after a layer's `blk.N.`."""
+
 
 @dataclass(frozen=True)
 class MemoryLayout:
@@ -15,6 +18,21 @@ class MemoryLayout:
     """The same in the layers that attend only to the last `window` tokens."""
     state_values: int = 0
     """The recurrent state, which doesn't grow."""
+
+
+@dataclass(frozen=True)
+class TensorLayout:
+    """The sizes from which a model's share of a GPU is estimated."""
+
+    input_bytes: int
+    output_bytes: int
+    layer_bytes: tuple[int, ...]
+    expert_bytes: tuple[int, ...]
+    """The part of each layer that is experts."""
+    activation_values: int
+    """About the most values that a layer holds at once for a token."""
+    vocabulary: int
+    heads: int
 
 
 @dataclass(frozen=True)

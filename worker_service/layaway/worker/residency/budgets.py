@@ -9,7 +9,7 @@ from pathlib import Path
 from layaway.shared.errors import ContextLimit
 from layaway.shared.settings.models import DEFAULT_CONTEXT, ModelSettings
 from layaway.shared.settings.worker import WorkerSettings
-from layaway.worker.backends.base import Facts
+from layaway.worker.backends.base import Facts, Geometry
 from layaway.worker.devices import Device
 
 _DEVICE_SHARE = 0.9
@@ -44,19 +44,35 @@ class MemoryBudget:
             return min(spare, most - held)
         return spare
 
-    def fit_context(self, facts: Facts, settings: ModelSettings, beside: int = 0) -> Facts:
+    def fit_context(
+        self, facts: Facts, settings: ModelSettings, beside: int = 0, opened: Geometry | None = None
+    ) -> Facts:
         """Lowers a context that nobody set to what fits with `beside` other bytes.
 
-        A GPU keeps room for the default context in any case, by leaving layers on the CPU.
+        Once the model is `opened` on a GPU, its real sizes replace the estimates.
         """
         if settings.ctx or not (facts.least_cells and facts.kv_token_bytes):
             return facts
         affordable = self._affordable_cells(facts, beside)
-        context = max(affordable, _MIN_CPU_CONTEXT if self._device.is_cpu else DEFAULT_CONTEXT)
+        if self._device.is_cpu:
+            context = max(affordable, _MIN_CPU_CONTEXT)
+        elif opened:
+            context = max(self._reachable_cells(opened, beside), DEFAULT_CONTEXT)
+        elif affordable >= facts.least_cells:
+            context = max(affordable, DEFAULT_CONTEXT)
+        else:
+            context = max(facts.partial_context(self.total - beside), DEFAULT_CONTEXT)
         if context >= facts.context:
             return facts
         least = min(facts.least_cells, context)
         return replace(facts, context=context, least_cells=least, context_limit=ContextLimit.MEMORY)
+
+    def _reachable_cells(self, opened: Geometry, beside: int) -> int:
+        """The size to which a pool could grow, if the other models left."""
+        if not (opened.most_cells and opened.cell_bytes):
+            return opened.most_cells or opened.cells
+        spare = min(self.total - opened.device_bytes, self._device.free_bytes() + self.used)
+        return opened.cells + max(spare - beside, 0) // opened.cell_bytes
 
     def _affordable_cells(self, facts: Facts, beside: int = 0) -> int:
         """Resizing or saving a pool copies it to host memory.

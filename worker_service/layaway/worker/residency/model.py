@@ -17,7 +17,7 @@ from layaway.shared.errors import (
 )
 from layaway.shared.settings.models import ModelSettings
 from layaway.worker import metrics
-from layaway.worker.backends.base import Capability, Context, Facts, Vocabulary
+from layaway.worker.backends.base import Capability, Context, Facts, Geometry, Vocabulary
 from layaway.worker.backends.registry import open_backend
 from layaway.worker.chat.options import PromptOptions
 from layaway.worker.devices import Device
@@ -71,6 +71,9 @@ class Model:
     The caller must not cancel a transition, or step down a model that is in use. `Residency`
     guarantees both.
     """
+
+    _own_facts: Facts
+    """As the backend gave them, before the context was fitted to the budget."""
 
     def __init__(self, name: str, settings: ModelSettings, resources: WorkerResources) -> None:
         self.name = name
@@ -129,7 +132,7 @@ class Model:
         """If activation fails, the model is left WARM where possible."""
         async with self._loading():
             began, from_cold = time.monotonic(), self.processor is None
-            facts = await self._inspect()
+            await self._inspect()
             if from_cold:
                 await asyncio.to_thread(self._resources.hooks.before_load, self._event)
             try:
@@ -139,7 +142,9 @@ class Model:
                 raise
             processor = await self._load(context)
             try:
+                facts = self._fit_context(context.geometry)
                 await self._start_engine(context, facts, processor)
+                self.facts = facts
             except Exception:
                 await asyncio.to_thread(context.close)
                 raise
@@ -189,14 +194,17 @@ class Model:
     async def _inspect(self) -> Facts:
         if self.facts and self.processor:
             return self.facts
-        facts = await asyncio.to_thread(self._backend.inspect)
+        facts = self._own_facts = await asyncio.to_thread(self._backend.inspect)
         if self._draft:
             await asyncio.to_thread(self._draft.inspect, facts)
-        beside = self._draft.required_bytes if self._draft else 0
-        facts = self._resources.budget.fit_context(facts, self.settings, beside)
+        facts = self._fit_context()
         if facts != self.facts:
             self.facts, self.speed = facts, self._resources.speeds.read(facts.fingerprint)
         return facts
+
+    def _fit_context(self, opened: Geometry | None = None) -> Facts:
+        beside = self._draft.required_bytes if self._draft else 0
+        return self._resources.budget.fit_context(self._own_facts, self.settings, beside, opened)
 
     async def _load(self, context: Context | None = None) -> TextProcessor:
         """On failure it frees everything: first the context, then the weights that it uses."""
@@ -267,7 +275,7 @@ class Model:
             await thread.call(stop)
         except Exception:
             log.exception("%s didn't leave the device cleanly", self.name)
-        self.engine = None
+        self.engine, self.facts = None, self._fit_context()
         self.last_error = engine.fault or self.last_error
         if self._draft:
             await asyncio.to_thread(self._draft.unload)

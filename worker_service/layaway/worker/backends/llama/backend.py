@@ -1,17 +1,32 @@
 """A GGUF model's lifecycle on one device."""
 
 import logging
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
 
 from layaway.shared.errors import ContextLimit, FailedPrecondition
 from layaway.shared.settings.models import DEFAULT_CONTEXT, DEFAULT_SLOTS, ModelSettings
-from layaway.worker.backends.base import Capability, Context, Facts, Geometry, Pooling, Vocabulary
-from layaway.worker.backends.llama.context import LlamaContext, window_cells
-from layaway.worker.backends.llama.fitting import GPU_WORKSPACE_BYTES, Fit, fit
+from layaway.shared.sizes import human_size
+from layaway.worker import libllama
+from layaway.worker.backends.base import (
+    Capability,
+    Context,
+    Facts,
+    Fit,
+    Geometry,
+    Pooling,
+    Vocabulary,
+)
+from layaway.worker.backends.llama.context import LlamaContext, context_params, window_cells
+from layaway.worker.backends.llama.fitting import FitPlan, Fitter, Offload, Prediction
+from layaway.worker.backends.llama.prediction import DryRun, HeaderEstimate, measure
 from layaway.worker.backends.llama.vocabulary import LlamaVocabulary
 from layaway.worker.backends.llama.weights import Weights
 from layaway.worker.devices import Device
-from layaway.worker.libllama import lib
+from layaway.worker.libllama import AllocationFailed, lib
 from layaway.worker.models import ModelFile, fetch
+from layaway.worker.models.cache import stamps
 
 log = logging.getLogger(__name__)
 
@@ -19,8 +34,9 @@ _VALUE_BYTES = {"f32": 4, "f16": 2, "bf16": 2, "q8_0": 34 / 32, "q4_0": 18 / 32}
 _POOLING = {"2": Pooling.FIRST, "3": Pooling.LAST}
 _STATE_VALUE_BYTES = 4
 _OUTPUTS = 128
-_FIRST_CELLS = 1024
-"""The size at which a pool that grows starts."""
+_MAX_RETRIES = 4
+_RETRY_SHARE = 0.85
+"""After an allocation fails, the next try gets this share of what the failed one asked for."""
 _ENCODER_CONTEXT = 2048
 """An encoder reads its whole input in one step, whose buffers grow with it."""
 
@@ -32,6 +48,8 @@ _RECURRENT = frozenset(Capability)
 class LlamaBackend:
     _file: ModelFile
     _facts: Facts
+    _estimate: HeaderEstimate
+    _dry_run: DryRun
 
     def __init__(self, settings: ModelSettings, device: Device) -> None:
         self._settings = settings
@@ -45,7 +63,9 @@ class LlamaBackend:
         self._file = fetch(self._settings.source, self._settings.given_quant)
         if self._file != self._described:
             self._facts = self._describe(Weights(self._file.path, vocabulary_only=True))
+            self._dry_run = DryRun(self._file.path, self._device, self._context_params)
             self._described = self._file
+        self._stamps = stamps([self._file.path])
         return self._facts
 
     def load(self) -> Vocabulary:
@@ -56,37 +76,27 @@ class LlamaBackend:
         return self._vocabulary
 
     def activate(self, memory: int) -> Context:
-        settings, facts = self._settings, self._facts
-        cells = settings.kv_tokens or facts.context * facts.slots
-        if self._device.is_cpu:
-            fitted = fit(facts, self._file.layers, memory, cells, self._file.layers + 1)
-            return self._open(self._map(), fitted)
-
-        if fetch(settings.source, settings.given_quant) != self._file:
+        settings, device = self._settings, self._device
+        if not device.is_cpu and fetch(settings.source, settings.given_quant) != self._file:
             raise FailedPrecondition(
                 f"{self._file.path} has changed since it was loaded; unload it"
             )
-        memory = min(memory, self._device.free_bytes() - GPU_WORKSPACE_BYTES)
-        fitted = fit(facts, self._file.layers, memory, cells, settings.gpu_layers)
-        if fitted.gpu_layers == 0 != settings.gpu_layers:
+        plan, retries = self._plan(memory), _MAX_RETRIES
+        if plan is None:
             raise FailedPrecondition(
-                f"no layer fits on {self._device.name}: it has {max(memory, 0)} bytes to spare, "
-                f"and the whole model needs {facts.required_bytes}"
+                f"no layer fits on {device.name}: it has "
+                f"{human_size(max(min(memory, device.free_bytes()), 0))} to spare, "
+                f"and the whole model needs {human_size(self._facts.required_bytes)}"
             )
-        offloaded = min(fitted.gpu_layers, self._file.layers)
-        log.info("%d of %d layers go to %s", offloaded, self._file.layers, self._device.name)
-        # llama.cpp places layers as it loads them, so this reads the page cache again.
-        self._offloaded = Weights(
-            self._file.path,
-            devices=self._device.handles,
-            gpu_layers=fitted.gpu_layers,
-            mlock=settings.mlock,
-        )
-        try:
-            return self._open(self._offloaded, fitted)
-        except FailedPrecondition:
-            self._leave_device()
-            raise
+        while True:
+            try:
+                return self._open(plan)
+            except AllocationFailed as error:
+                smaller = self._plan(int(plan.device_bytes * _RETRY_SHARE)) if retries else None
+                if smaller is None or smaller.device_bytes >= plan.device_bytes:
+                    raise
+                log.warning("trying again in %s: %s", human_size(smaller.device_bytes), error)
+                plan, retries = smaller, retries - 1
 
     def unload(self) -> None:
         if self._mapped:
@@ -95,7 +105,9 @@ class LlamaBackend:
 
     def _map(self) -> Weights:
         if self._mapped is None:
-            self._mapped = Weights(self._file.path, mlock=self._settings.mlock)
+            # A GPU's worker never computes with these, so it has no use for a repacked copy.
+            repack = self._device.is_cpu
+            self._mapped = Weights(self._file.path, mlock=self._settings.mlock, repack=repack)
         return self._mapped
 
     def _leave_device(self) -> None:
@@ -103,42 +115,101 @@ class LlamaBackend:
             self._offloaded.close()
         self._offloaded = None
 
-    def _open(self, weights: Weights, fitted: Fit) -> Context:
-        settings, facts = self._settings, self._facts
-        encoder = Capability.STREAMING not in facts.capabilities
-        window = 0 if encoder else min(weights.window, facts.context)
+    def _plan(self, memory: int) -> FitPlan | None:
+        tensors, cards = self._estimate.tensors, self._device.free_by_card()
+        experts = [n for n, size in enumerate(tensors.expert_bytes if tensors else ()) if size]
+        extra_bytes = self._facts.weight_bytes - self._file.size_bytes
+        fitter = Fitter(
+            self._file, self._facts, self._settings, self._predictor(), cards, experts, extra_bytes
+        )
+        try:
+            return fitter.plan(memory)
+        finally:
+            self._dry_run.unload()
+
+    def _predictor(self) -> Prediction:
+        """The CPU runs the file that it has mapped, but a dry run would read its replacement."""
+        with suppress(OSError):
+            unchanged = not self._device.is_cpu or stamps([self._file.path]) == self._stamps
+            if libllama.reports_memory() and unchanged:
+                return self._dry_run
+        return self._estimate
+
+    def _open(self, plan: FitPlan) -> Context:
+        weights = self._map() if self._device.is_cpu else self._offload(plan.offload)
+        facts, window = self._facts, self._window(weights)
+        geometry = self._geometry(weights, plan.cells)
+        windows = window_cells(window, geometry.sequences, geometry.batch)
+        geometry = replace(
+            geometry,
+            cells=max(plan.cells, windows) if plan.grows else plan.cells,
+            device_bytes=plan.device_bytes,
+            most_cells=facts.context * facts.slots if plan.grows else 0,
+            cell_bytes=plan.cell_bytes,
+        )
+        try:
+            return LlamaContext(
+                weights,
+                geometry,
+                self._settings,
+                self._device,
+                window=window,
+                encoder=self._encoder,
+                host_cell_bytes=plan.host_cell_bytes,
+                read_fit=lambda context, cells: self._read_fit(plan.offload, context, cells),
+                on_close=self._leave_device,
+            )
+        except FailedPrecondition:
+            self._leave_device()
+            raise
+
+    def _offload(self, offload: Offload) -> Weights:
+        """llama.cpp places layers as it loads them, so this reads the page cache again."""
+        layers, device = self._file.layers, self._device
+        log.info("%d of %d layers go to %s", max(offload.layers - 1, 0), layers, device.name)
+        self._offloaded = Weights(
+            self._file.path, devices=device.handles, offload=offload, mlock=self._settings.mlock
+        )
+        return self._offloaded
+
+    def _read_fit(self, offload: Offload, context: int, cells: int) -> Fit:
+        measured, layers = libllama.reports_memory(), self._file.layers + 1
+        memory = measure(context, self._device) if measured else self._estimate(offload, cells)
+        split_layers = sum(layer >= layers - offload.layers for layer in offload.cpu_experts)
+        return Fit(tuple(memory), measured, layers, offload.layers, split_layers)
+
+    @property
+    def _encoder(self) -> bool:
+        return Capability.STREAMING not in self._facts.capabilities
+
+    def _window(self, weights: Weights) -> int:
+        return 0 if self._encoder else min(weights.window, self._facts.context)
+
+    def _context_params(self, weights: Weights, cells: int) -> Any:
+        geometry, window = self._geometry(weights, cells), self._window(weights)
+        return context_params(
+            geometry, self._settings, self._device, window=window, encoder=self._encoder
+        )
+
+    def _geometry(self, weights: Weights, cells: int) -> Geometry:
+        """All but the sizes in bytes, which are found by trying this geometry."""
+        settings, facts, window = self._settings, self._facts, self._window(weights)
         sequences = _sequences(facts.slots, weights.recurrent, window)
-        outputs = facts.context if encoder else max(min(_OUTPUTS, settings.batch), sequences)
-        batch = outputs if encoder else max(settings.batch, outputs)
-        grows = facts.kv_token_bytes and not (settings.ctx or settings.kv_tokens)
-        cells = fitted.cells
-        if grows:
-            cells = max(min(_FIRST_CELLS, cells), window_cells(window, sequences, batch))
+        batch, outputs = _step_size(facts, settings, sequences)
         # "auto" lays the cache out as `True` does, even where it then turns flash attention off.
         flash_layout = settings.flash_attention is not False
         checkpoints = weights.recurrent or window
-        geometry = Geometry(
+        return Geometry(
             cells=cells,
-            sequences=1 if encoder else sequences,
+            sequences=1 if self._encoder else sequences,
             batch=batch,
             outputs=outputs,
             state_format=(
                 f"llama-cpp-python={lib.__version__} k={settings.kv_type_k} "
                 f"v={settings.kv_type_v} flash_attention={flash_layout} unified"
             ),
-            device_bytes=int(facts.bytes_with(cells) * fitted.share),
+            device_bytes=0,
             checkpoint_bytes=max(self._checkpoint_bytes(window), 1) if checkpoints else 0,
-            most_cells=facts.context * facts.slots if grows else 0,
-            cell_bytes=int(facts.kv_token_bytes * fitted.share),
-        )
-        return LlamaContext(
-            weights,
-            geometry,
-            settings,
-            self._device,
-            window=window,
-            encoder=encoder,
-            on_close=self._leave_device,
         )
 
     def _describe(self, header: Weights) -> Facts:
@@ -160,7 +231,7 @@ class LlamaBackend:
         if header.recurrent:
             state_bytes += sequences * memory.state_values * _STATE_VALUE_BYTES
         pooling = header.metadata(f"{file.architecture}.pooling_type") or ""
-        return Facts(
+        facts = Facts(
             format="gguf",
             architecture=file.architecture,
             parameters=file.parameters,
@@ -178,6 +249,12 @@ class LlamaBackend:
             least_cells=max(context if settings.ctx else min(context, DEFAULT_CONTEXT), windows),
             context_limit=limit,
         )
+        batch, outputs = _step_size(facts, settings, sequences)
+        self._estimate = HeaderEstimate(
+            file, facts, settings, self._device, batch, outputs, windows
+        )
+        *cards, _ = self._estimate(Offload(file.layers + 1), facts.least_cells)
+        return replace(facts, compute_bytes=sum(card.compute for card in cards))
 
     def _context_length(self, encoder: bool) -> tuple[int, ContextLimit]:
         settings, own = self._settings, self._file.context_length
@@ -197,6 +274,14 @@ class LlamaBackend:
         memory = self._file.memory
         state_bytes = memory.state_values * _STATE_VALUE_BYTES
         return state_bytes + self._kv_bytes(window * memory.window_token_values)
+
+
+def _step_size(facts: Facts, settings: ModelSettings, sequences: int) -> tuple[int, int]:
+    """The most tokens that a step takes, and the most rows that it returns."""
+    if Capability.STREAMING not in facts.capabilities:
+        return facts.context, facts.context
+    outputs = max(min(_OUTPUTS, settings.batch), sequences)
+    return max(settings.batch, outputs), outputs
 
 
 def _sequences(slots: int, recurrent: bool, window: int) -> int:

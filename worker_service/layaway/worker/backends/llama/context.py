@@ -3,14 +3,15 @@
 import ctypes
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from layaway.shared.errors import FailedPrecondition, LayawayError
+from layaway.shared.errors import LayawayError
 from layaway.shared.settings.models import ModelSettings
 from layaway.worker import libllama
-from layaway.worker.backends.base import Chunk, Geometry, Rows
-from layaway.worker.backends.llama.fitting import GPU_WORKSPACE_BYTES
+from layaway.worker.backends.base import Chunk, Fit, Geometry, Rows
+from layaway.worker.backends.llama.free_cores import FreeCores
 from layaway.worker.backends.llama.weights import Weights
 from layaway.worker.devices import Device
 from layaway.worker.libllama import lib
@@ -32,11 +33,35 @@ def window_cells(window: int, sequences: int, batch: int) -> int:
     return cells + -cells % _PADDING_CELLS
 
 
+def context_params(
+    geometry: Geometry, settings: ModelSettings, device: Device, *, window: int, encoder: bool
+) -> Any:
+    params = lib.llama_context_default_params()
+    params.n_ctx = max(geometry.cells, window_cells(window, geometry.sequences, geometry.batch))
+    params.n_batch = params.n_ubatch = geometry.batch
+    params.n_seq_max = geometry.sequences
+    params.n_outputs_max = geometry.outputs
+    threads = min(settings.threads or device.threads, device.threads)
+    params.n_threads = params.n_threads_batch = threads
+    params.type_k = _GGML_TYPES[settings.kv_type_k]
+    params.type_v = _GGML_TYPES[settings.kv_type_v]
+    params.flash_attn_type = _FLASH_ATTENTION[settings.flash_attention]
+    # Only a unified cache shares a prefix without copying it; a split one aborts on trying.
+    params.kv_unified = True
+    params.swa_full = False
+    params.offload_kqv = params.op_offload = not device.is_cpu
+    params.embeddings = encoder
+    params.pooling_type = lib.LLAMA_POOLING_TYPE_NONE
+    return params
+
+
 class LlamaContext:
     """It has checkpoints and can be resized; the geometry says whether the engine uses either.
 
     llama.cpp reuses a cell that has left its window only if no other sequence holds it. So each
     sequence gets its own copy of its window, and there is always room for all the windows.
+
+    `read_fit` tells what went where, given llama.cpp's context and its cells.
     """
 
     def __init__(
@@ -48,24 +73,14 @@ class LlamaContext:
         *,
         window: int,
         encoder: bool,
+        host_cell_bytes: int,
+        read_fit: Callable[[int, int], Fit],
         on_close: Callable[[], None],
     ) -> None:
-        self._params = params = lib.llama_context_default_params()
-        params.n_batch = params.n_ubatch = geometry.batch
-        params.n_seq_max = geometry.sequences
-        params.n_outputs_max = geometry.outputs
-        threads = min(settings.threads or device.threads, device.threads)
-        params.n_threads = params.n_threads_batch = threads
-        params.type_k = _GGML_TYPES[settings.kv_type_k]
-        params.type_v = _GGML_TYPES[settings.kv_type_v]
-        params.flash_attn_type = _FLASH_ATTENTION[settings.flash_attention]
-        # Only a unified cache shares a prefix without copying it; a split one aborts on trying.
-        params.kv_unified = True
-        params.swa_full = False
-        params.offload_kqv = params.op_offload = not device.is_cpu
-        params.embeddings = encoder
-        params.pooling_type = lib.LLAMA_POOLING_TYPE_NONE
-
+        self._params = context_params(geometry, settings, device, window=window, encoder=encoder)
+        self._free_cores = None if device.is_cpu else FreeCores(self._params.n_threads)
+        self._host_cell_bytes = host_cell_bytes
+        self._read_fit = read_fit
         self.geometry = geometry
         self._weights = weights
         self._device = device
@@ -74,7 +89,8 @@ class LlamaContext:
         self._window = window
         self._chunked = weights.metadata("general.architecture") == "llama4"
         if not self._create(geometry.cells):
-            raise FailedPrecondition(f"llama.cpp can't make a context: {libllama.take_errors()}")
+            raise libllama.failure("llama.cpp can't make a context")
+        self.geometry = replace(geometry, fit=read_fit(self._handle, geometry.cells))
         self._logits: int = lib.llama_vocab_n_tokens(lib.llama_model_get_vocab(weights.handle))
         self._width: int = lib.llama_model_n_embd_out(weights.handle)
         self._batch = _Batch(geometry.batch)
@@ -132,13 +148,9 @@ class LlamaContext:
     def resize(self, cells: int) -> bool:
         """llama.cpp can't resize a cache, so its contents wait in host memory for a new one."""
         before = self.geometry
-        added = (cells - before.cells) * before.cell_bytes
         held = any(map(self._length, range(before.sequences)))
         state = np.empty(lib.llama_state_get_size(self._handle) if held else 0, np.uint8)
-        reserve = len(state) if self._device.is_cpu else GPU_WORKSPACE_BYTES
-        if added > 0 and added + reserve > self._device.free_bytes():
-            return False
-        if not self._device.is_cpu and len(state) > Device().free_bytes():
+        if not self._has_room(cells - before.cells, len(state)):
             return False
         # Unlike one sequence's state, the whole context's keeps shared prefixes shared.
         data = state.ctypes.data_as(_BYTES)
@@ -149,7 +161,9 @@ class LlamaContext:
         if not usable or (held and not lib.llama_state_set_data(self._handle, data, size)):
             raise LayawayError(f"llama.cpp lost its cache in a resize: {libllama.take_errors()}")
         if resized:
-            self.geometry = replace(before, cells=cells, device_bytes=before.device_bytes + added)
+            held_bytes = before.device_bytes + (cells - before.cells) * before.cell_bytes
+            fit = self._read_fit(self._handle, cells)
+            self.geometry = replace(before, cells=cells, device_bytes=held_bytes, fit=fit)
         return resized
 
     def verify(self) -> None:
@@ -160,6 +174,13 @@ class LlamaContext:
             lib.llama_free(self._handle)
         self._batch.free()
         self._on_close()
+
+    def _has_room(self, added_cells: int, copy_bytes: int) -> bool:
+        added = added_cells * self.geometry.cell_bytes
+        if self._device.is_cpu:
+            return added <= 0 or added + copy_bytes <= self._device.free_bytes()
+        in_host = copy_bytes + added_cells * self._host_cell_bytes
+        return added <= self._device.free_bytes() and in_host <= Device().free_bytes()
 
     def _create(self, cells: int) -> bool:
         windows = window_cells(self._window, self.geometry.sequences, self.geometry.batch)
@@ -204,6 +225,9 @@ class LlamaContext:
         if embedding != self._embedding:
             lib.llama_set_embeddings(self._handle, embedding)
             self._embedding = embedding
+        if self._free_cores:
+            threads = self._free_cores.count()
+            lib.llama_set_n_threads(self._handle, threads, threads)
         if status := lib.llama_decode(self._handle, self._batch.fill(chunks)):
             raise LayawayError(f"llama.cpp failed to decode ({status}): {libllama.take_errors()}")
 

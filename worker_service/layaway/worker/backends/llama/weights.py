@@ -7,36 +7,63 @@ from collections.abc import Sequence
 from pathlib import Path
 from zlib import crc32
 
-from layaway.shared.errors import FailedPrecondition
 from layaway.worker import libllama
+from layaway.worker.backends.llama.fitting import Offload
 from layaway.worker.libllama import lib
+from layaway.worker.models.model_file import EXPERTS
+
+_NOTHING = Offload()
+
+
+class _Override(ctypes.Structure):
+    """Sends the tensors whose names match a pattern to a kind of buffer."""
+
+    _fields_ = (("pattern", ctypes.c_char_p), ("buffer_type", ctypes.c_void_p))
 
 
 class Weights:
-    """Freed by `close`, or with the last reference."""
+    """Freed by `close`, or with the last reference.
+
+    `repack` lets the CPU copy quantized weights into a layout that it computes faster with. A `dry`
+    load reads no weights and allocates nothing for them.
+    """
 
     def __init__(
         self,
         path: Path,
         *,
         devices: Sequence[int] = (),
-        gpu_layers: int = 0,
+        offload: Offload = _NOTHING,
         mlock: bool = False,
+        repack: bool = True,
         vocabulary_only: bool = False,
+        dry: bool = False,
     ) -> None:
         libllama.start()
         params = lib.llama_model_default_params()
         # A null pointer would mean every GPU. An empty null-terminated list means none.
         self._devices = (ctypes.c_void_p * (len(devices) + 1))(*devices)
         params.devices = ctypes.addressof(self._devices)
-        params.n_gpu_layers = gpu_layers
+        params.n_gpu_layers = offload.layers
+        if offload.split:
+            self._split = (ctypes.c_float * lib.llama_max_devices())(*offload.split)
+            params.tensor_split = self._split
+        if offload.cpu_experts:
+            pattern = rf"^blk\.({'|'.join(map(str, offload.cpu_experts))})\.{EXPERTS}"
+            override = _Override(pattern.encode(), libllama.cpu_buffer_type())
+            self._overrides = (_Override * 2)(override)  # The second is null, and ends the list.
+            params.tensor_buft_overrides = ctypes.addressof(self._overrides)
+        params.use_extra_bufts = repack
         params.vocab_only = vocabulary_only
-        if mlock:
+        params.no_alloc = dry
+        if dry:
+            params.load_mode = lib.LLAMA_LOAD_MODE_NONE
+        elif mlock:
             params.load_mode = lib.LLAMA_LOAD_MODE_MMAP_MLOCK
         libllama.take_errors()
         self.handle = lib.llama_model_load_from_file(os.fsencode(path), params)
         if not self.handle:
-            raise FailedPrecondition(f"llama.cpp can't load {path}: {libllama.take_errors()}")
+            raise libllama.failure(f"llama.cpp can't load {path}")
         self.close = weakref.finalize(self, lib.llama_model_free, self.handle)
         self.close.atexit = False
 
