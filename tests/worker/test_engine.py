@@ -7,6 +7,7 @@ from layaway.worker.engine.engine import LlmEngine
 from layaway.worker.engine.generation import GenerationJob
 from layaway.worker.engine.pooling import LogprobsJob
 from layaway.worker.engine.speed import SpeedModel
+from layaway.worker.engine.starvation import end_starvation
 from layaway.worker.kv_cache.conversation import CacheKey
 from layaway.worker.kv_cache.store import StateStore
 from layaway.worker.reply import ReplyFactory
@@ -48,6 +49,23 @@ def test_a_backend_that_fails_during_a_cancellation_ends_every_job_and_not_the_t
     engine.cancel(scoring)
     assert "the device is lost" in engine.fault
     assert (scoring.ended, type(generating.error)) == (True, Unavailable)
+
+
+def test_a_pool_with_no_room_for_its_copy_is_emptied_and_the_reply_goes_on(tmp_path):
+    context = ScriptedBackend(ModelSettings(**scripted(ctx=CONTEXT, first_cells=20))).activate(0)
+    resize, refusals = context.resize, []
+    context.resize = lambda cells: refusals.append(cells) if context.used else resize(cells)
+    engine, job = engine_on(context, tmp_path), generation(97)
+    engine.submit(job)
+    while engine.step():
+        pass
+    assert (engine.admission.starved, job.ended) == (job, False)
+    refusals.clear()
+    assert (engine.step(), refusals) == (False, [])  # Waiting doesn't ask the device at each step.
+    end_starvation([engine])
+    while engine.step():
+        pass
+    assert (job.ended, job.error, len(job.tokens) > 21) == (True, None, True)
 
 
 def test_a_preempted_reply_gives_back_its_room_in_the_draft_model(tmp_path):

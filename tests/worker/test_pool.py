@@ -111,6 +111,18 @@ def test_a_pool_that_must_grow_takes_an_idle_models_memory(tmp_path):
         assert model_status(worker.stub, "idle").state == MODEL_STATE_WARM
 
 
+def test_two_replies_that_each_need_the_others_pool_take_turns(tmp_path):
+    options = {"ctx": 4000, "token_bytes": 1024, "first_cells": 256, "step_seconds": 0.001}
+    models = {name: scripted(name, **options) for name in "ab"}
+    with Process(tmp_path, "worker", models=models, memory_budget=(2 << 20) + 1000 * 1024) as it:
+        for name in models:
+            it.stub.Activate(named(name))
+        fields = {"token_ids": [70] * 100, "max_tokens": 600, "speculation": False}
+        results = together(it.stub, [greedy(model=name, **fields) for name in models])
+        assert [len(each.ids) for each in results] == [600, 600]
+        assert "to 256 tokens" in it.log
+
+
 @pytest.mark.parametrize(
     ("options", "budget"), [({"device_cells": 600}, "1GiB"), ({}, (1 << 20) + 600 * 1024)]
 )

@@ -140,7 +140,7 @@ class Admission:
         return _Outcome.STARTED
 
     def _fits(self, job: EngineJob, match: Match) -> bool:
-        if not self.running:
+        if not self.running and job is not self.starved:
             self._cache.pool.forget_refusal()
         needed = len(job.tokens) - match.length + _HEADROOM_CELLS
         needed += sum(other.pending + _HEADROOM_CELLS for other in self.running)

@@ -9,9 +9,7 @@ from dataclasses import dataclass
 from layaway.shared.errors import (
     Aborted,
     Cancelled,
-    ContextLimit,
     LayawayError,
-    TooLong,
     Unavailable,
 )
 from layaway.worker.backends.base import Capability, Context, Facts, Geometry, Rows
@@ -133,12 +131,23 @@ class LlmEngine:
         except Exception as error:
             self.fail(error)
 
-    def refuse_starved(self) -> None:
-        """Ends the job that waits for the pool to grow, if the pool still can't."""
+    def empty_pool(self) -> None:
+        """Moves the cached KV to the store, and gives back the memory of a grown pool."""
+        try:
+            self.cache.evict_all()
+            self.cache.pool.shrink()
+        except Exception as error:
+            self.fail(error)
+
+    def grow_for_starved(self) -> bool:
+        """Whether the job that waited for the pool to grow has stopped waiting."""
         job, pool = self.admission.starved, self.cache.pool
-        self.admission.starved = None
-        if job and not self.fault and len(job.tokens) > pool.limit:
-            self.cancel(job, TooLong(len(job.tokens), pool.limit, ContextLimit.MEMORY))
+        pool.forget_refusal()
+        try:
+            return bool(self.fault) or job is None or pool.grow(len(job.tokens))
+        except Exception as error:
+            self.fail(error)
+            return True
 
     def fail(self, error: Exception) -> None:
         """Ends every job without touching the backend again. Another worker can resume them."""
@@ -164,10 +173,7 @@ class LlmEngine:
     def _step(self, others_stream: bool) -> bool:
         was_starved = self.admission.starved
         started = self.admission.admit()
-        if (starved := self.admission.starved) and len(starved.tokens) > self.cache.pool.most:
-            self.refuse_starved()
-            return True
-        if starved and starved is not was_starved:
+        if (starved := self.admission.starved) and starved is not was_starved:
             self.urgent.append(starved)  # The report makes the worker look for memory.
         for job in started:
             if job.done:

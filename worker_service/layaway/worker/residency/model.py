@@ -269,6 +269,8 @@ class Model:
 
         def stop() -> None:
             thread.engines.remove(engine)
+            for other in thread.engines:
+                other.cache.pool.forget_refusal()
             engine.close()
 
         try:

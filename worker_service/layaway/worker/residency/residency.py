@@ -12,6 +12,7 @@ from layaway.shared.errors import FailedPrecondition, LayawayError
 from layaway.shared.settings.worker import WorkerSettings
 from layaway.worker.backends.base import Facts
 from layaway.worker.engine.engine import LlmEngine
+from layaway.worker.engine.starvation import end_starvation
 from layaway.worker.residency.changes import wait_for
 from layaway.worker.residency.model import Model, ResidencyState, TextProcessor, WorkerResources
 
@@ -151,7 +152,7 @@ class Residency:
     def _find_room_for_pools(self) -> None:
         """A pool that must grow gets the memory of other models, once their replies have ended.
 
-        If every ACTIVE model waits for memory, none would ever leave, so one job is refused.
+        If every ACTIVE model waits for memory, none would ever leave, so the latest gives way.
         """
         active = {model: model.engine for model in self._uses if model.engine}
         starved = [model for model, engine in active.items() if engine.admission.starved]
@@ -165,8 +166,8 @@ class Residency:
             model = min(others, key=lambda each: (not others[each].idle, others[each].last_used))
             self._spawn(self._step_down(model, ResidencyState.WARM))
         else:
-            engine = active[max(starved, key=lambda each: self._uses[each].last_used)]
-            self._thread.send(engine.refuse_starved)
+            starved.sort(key=lambda each: self._uses[each].last_used, reverse=True)
+            self._thread.send(lambda: end_starvation([active[model] for model in starved]))
 
     async def _shrink(self, engine: LlmEngine) -> None:
         await self._thread.call(lambda: engine.shrink() if engine in self._thread.engines else None)
