@@ -1,14 +1,18 @@
 """Prompt lookup and draft models."""
 
 from array import array
-from itertools import count
+from functools import partial
+from itertools import count, product
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from layaway.v1 import generation_pb2 as pb
+from layaway.worker.kv_cache.conversation import CacheKey
 from layaway.worker.speculation.costs import StepTimes
 from layaway.worker.speculation.draft_model import DraftModel
+from layaway.worker.speculation.history import ReplyHistory
 from layaway.worker.speculation.lookup import PromptLookup
 from layaway.worker.speculation.speculator import Speculator, StepLoad
 from tests.support import ggufs
@@ -22,7 +26,7 @@ TEXT = "Nine grey boats lie by a long wall, and a cook counts all of them twice.
 class FakeJob:
     """As much of a job as the speculator looks at."""
 
-    sequence = 0
+    sequence, cache_key = 0, None
 
     def __init__(self, tokens):
         self.tokens = array("i", list(tokens))
@@ -59,6 +63,36 @@ def test_a_guess_has_followed_the_same_two_tokens_before(prompt, written):
         guesses, chances = lookup.propose(5)
         assert len(guesses) == len(chances) <= 5
         assert not guesses or bytes([*tokens[-2:], guesses[0]]) in bytes(list(tokens))
+
+
+def test_lookup_follows_an_earlier_reply_to_its_end():
+    history = ReplyHistory()
+    history.add(CacheKey("", b"mine"), array("i", list(b"first Go: read(a.py)")), 10)
+    tokens = array("i", list(b"second Go: "))
+    lookup = PromptLookup(tokens, partial(history.find, b"mine"))
+    assert bytes(list(lookup.propose(31)[0])) == b"read(a.py)"
+    tokens.extend(b"read(a.py)")
+    assert lookup.propose(31) == ((), ())
+
+
+@given(st.lists(st.tuples(st.integers(0, 2), st.lists(st.integers(0, 1), max_size=20) | st.none())))
+def test_history_is_bounded_and_holds_only_what_a_scope_wrote_since_it_was_cleared(steps):
+    history, written = ReplyHistory(max_tokens=40), {bytes([scope]): [] for scope in range(3)}
+    for number, reply_ids in steps:
+        scope = bytes([number])
+        if reply_ids is None:
+            history.clear(lambda key, scope=scope: key.scope == scope)
+            written[scope].clear()
+        else:
+            history.add(CacheKey("", scope), array("i", reply_ids), 0)
+            written[scope].append(reply_ids)
+            assert len(reply_ids) < 5 or history.find(scope, array("i", reply_ids[:4]))
+        assert history.tokens <= 40
+        for scope, ngram in product(written, product((0, 1), repeat=4)):
+            if found := history.find(scope, array("i", ngram)):
+                source, at = found
+                assert list(source) in written[scope]
+                assert (tuple(source[at - 4 : at]), at < len(source)) == (ngram, True)
 
 
 def test_a_step_size_is_measured_interpolated_or_extrapolated():
@@ -141,3 +175,15 @@ def test_a_draft_model_changes_no_token_whether_it_is_right_or_wrong(stub):
 def test_a_draft_model_with_another_vocabulary_is_refused(stub):
     with refused("FAILED_PRECONDITION", "vocabulary", 49152, ggufs.VOCAB_SIZE):
         reply(stub, model="mismatched")
+
+
+def test_lookup_drafts_from_an_earlier_reply_of_the_same_salt_until_it_is_cleared(stub):
+    """The reply is letters that never repeat, so only an earlier reply can draft them."""
+
+    def accepted(salt):
+        return reply(stub, model="lookup", cache_salt=salt, max_tokens=40).usage.accepted_tokens
+
+    first, again, other_salt = accepted("a"), accepted("a"), accepted("b")
+    stub.ClearState(pb.ClearStateRequest(all=True))
+    assert again > 30
+    assert max(first, other_salt, accepted("a")) < 5

@@ -90,9 +90,9 @@ async def clear_state(worker: Worker, request: pb.ClearStateRequest) -> pb.Clear
         return covers(conversation.key)
 
     def clear_device() -> list[KvConversation]:
-        caches = [engine.cache for engine in worker.thread.engines]
-        ours = [cache for cache in caches if not facts or cache.kv_format.matches_model(facts)]
-        return [each for cache in ours for each in cache.clear(unwanted)]
+        engines = worker.thread.engines
+        ours = [each for each in engines if not facts or each.cache.kv_format.matches_model(facts)]
+        return [each for engine in ours for each in engine.clear(covers)]
 
     # State moves from requests to the device to the store, so clearing in that order misses none.
     for active in worker.requests:

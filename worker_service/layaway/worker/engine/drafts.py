@@ -1,11 +1,12 @@
 """Adds drafted and forced tokens to a step, and takes back those that didn't hold."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from layaway.worker.backends.base import Geometry
 from layaway.worker.engine.generation import GenerationJob
 from layaway.worker.engine.job import EngineJob
 from layaway.worker.engine.scheduler import ScheduledChunk
+from layaway.worker.kv_cache.conversation import CacheKey
 from layaway.worker.kv_cache.device import DeviceCache
 from layaway.worker.speculation.speculator import Speculator, StepLoad
 
@@ -62,6 +63,17 @@ class Drafts:
     def forget(self, job: EngineJob) -> None:
         if self._speculator:
             self._speculator.forget(job)
+
+    def remember(self, job: EngineJob) -> None:
+        """Later replies in its scope may draft from a reply that has finished."""
+        if not (self._speculator and isinstance(job, GenerationJob)):
+            return
+        if job.speculate and job.cache_key and not job.cleared:
+            self._speculator.history.add(job.cache_key, job.tokens, len(job.reply.prompt))
+
+    def clear(self, covers: Callable[[CacheKey], bool]) -> None:
+        if self._speculator:
+            self._speculator.history.clear(covers)
 
     def _can_take_back(self, scheduled: ScheduledChunk) -> bool:
         # Tokens that are being computed again get no draft, so they are never computed thrice.

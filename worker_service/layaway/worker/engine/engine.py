@@ -19,7 +19,7 @@ from layaway.worker.engine.job import EngineJob
 from layaway.worker.engine.scheduler import ScheduledChunk, StepScheduler
 from layaway.worker.engine.speed import SpeedModel
 from layaway.worker.engine.step_sizes import StepSizer
-from layaway.worker.kv_cache.conversation import KvConversation, KvFormat
+from layaway.worker.kv_cache.conversation import CacheKey, KvConversation, KvFormat
 from layaway.worker.kv_cache.device import DeviceCache
 from layaway.worker.kv_cache.store import StateStore
 from layaway.worker.speculation.speculator import Speculator
@@ -122,6 +122,11 @@ class LlmEngine:
         if worked:
             self.totals.busy_seconds += self._clock() - began
         return worked
+
+    def clear(self, covers: Callable[[CacheKey], bool]) -> list[KvConversation]:
+        """Forgets these keys' replies and idle conversations, and returns the conversations."""
+        self._drafts.clear(covers)
+        return self.cache.clear(lambda conversation: covers(conversation.key))
 
     def shrink(self) -> None:
         """Gives back the memory of a grown KV pool, unless a job has come in the meantime."""
@@ -256,6 +261,7 @@ class LlmEngine:
             self._end(job, Aborted(str(damage)))
             raise
         self._drafts.forget(job)
+        self._drafts.remember(job)
         self.admission.release(job, job.final_cache_key())
         self._end(job)
 

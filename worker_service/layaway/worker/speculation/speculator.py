@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
+from layaway.worker.kv_cache.conversation import CacheKey
 from layaway.worker.speculation.costs import StepTimes
 from layaway.worker.speculation.draft_model import DraftModel
+from layaway.worker.speculation.history import ReplyHistory
 from layaway.worker.speculation.lookup import PromptLookup
 from layaway.worker.tokens import Tokens
 
@@ -23,6 +26,7 @@ class DraftTarget(Protocol):
 
     tokens: Tokens
     sequence: int | None
+    cache_key: CacheKey | None
 
 
 @dataclass(slots=True)
@@ -53,6 +57,7 @@ class Speculator:
     def __init__(self, single_seconds: float, model: DraftModel | None = None) -> None:
         """`single_seconds` is the time of a step of one token, until it has been measured."""
         self.costs = StepTimes(single_seconds)
+        self.history = ReplyHistory()
         self._model = model
         self._jobs: dict[DraftTarget, _Drafting] = {}
         self._hits, self._tries = 3.0, 4.0
@@ -65,7 +70,7 @@ class Speculator:
         if guess := guess[:limit]:
             return guess[: self._best_length(load, [_GRAMMAR_CHANCE] * len(guess))]
         if job not in self._jobs:
-            self._jobs[job] = _Drafting(PromptLookup(job.tokens))
+            self._jobs[job] = _Drafting(self._open_lookup(job))
         drafting = self._jobs[job]
         guess, chances = drafting.lookup.propose(min(limit, _MAX_LOOKUP))
         if count := self._best_length(load, chances):
@@ -83,6 +88,11 @@ class Speculator:
     def close(self) -> None:
         if self._model:
             self._model.close()
+
+    def _open_lookup(self, job: DraftTarget) -> PromptLookup:
+        if job.cache_key is None:
+            return PromptLookup(job.tokens)
+        return PromptLookup(job.tokens, partial(self.history.find, job.cache_key.scope))
 
     def _best_length(
         self, load: StepLoad, chances: Sequence[float], drafting_seconds: float = 0
