@@ -7,7 +7,7 @@ from benchmarks.harness import machine
 
 NAMES = (
     "neighbours",
-    *("long_context", "steps", "perplexity", "hybrid", "default_context"),
+    *("coding_session", "long_context", "steps", "perplexity", "hybrid", "default_context"),
     *("throughput", "prefixes", "restore", "decoding", "tools", "workload", "startup", "sampler"),
     *("placement", "classes", "simulation", "relay", "faults", "scale", "scorer", "entropy"),
 )
