@@ -6,7 +6,7 @@ PROTOC = PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -I pr
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) \
 	protos/layaway/v1/*.proto
 
-.PHONY: help install demo test lint protos bench classifier soak \
+.PHONY: help install wheels demo test lint protos bench classifier soak \
 	test-models test-reference test-clients test-deploy test-device test-vulkan test-install test-kernels
 
 help: ## List the targets
@@ -14,6 +14,9 @@ help: ## List the targets
 
 install: ## Install into .venv; BACKEND=cuda|vulkan|metal|cpu builds llama.cpp for that device
 	PYTHON="$(PYTHON)" BACKEND="$(BACKEND)" scripts/install.sh
+
+wheels: ## Make wheels for any x86-64 machine in dist/wheels; BACKEND=cuda|vulkan adds a GPU
+	PYTHON="$(PYTHON)" BACKEND="$(BACKEND)" scripts/wheels.sh
 
 .venv/installed: pyproject.toml $(NATIVE)
 	$(MAKE) install

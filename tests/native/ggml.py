@@ -8,6 +8,8 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from llama_cpp._ggml import libggml
 
+from layaway.worker.libllama import cpu_library
+
 
 class _Parameters(ctypes.Structure):
     _fields_ = (("bytes", c_size_t), ("buffer", c_void_p), ("no_alloc", ctypes.c_bool))
@@ -16,7 +18,7 @@ class _Parameters(ctypes.Structure):
 @contextmanager
 def stock_kernels():
     """Within it, ggml's own functions do all the work. Enter and leave between steps."""
-    enabled = ctypes.c_bool.in_dll(libggml, "layaway_kernels_enabled")
+    enabled = ctypes.c_bool.in_dll(cpu_library(), "layaway_kernels_enabled")
     enabled.value = False
     try:
         yield

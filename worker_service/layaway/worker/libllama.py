@@ -3,9 +3,11 @@
 import ctypes
 import functools
 import logging
+import os
 import re
 from collections import deque
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import llama_cpp
@@ -78,6 +80,10 @@ _log_callback = lib.llama_log_callback(_record)
 @functools.cache
 def start() -> None:
     lib.llama_log_set(_log_callback, None)
+    _native.ggml_backend_reg_count.restype = ctypes.c_size_t
+    if not _native.ggml_backend_reg_count():
+        # A portable build links no backend, and ggml wouldn't look for them beside libllama.
+        _native.ggml_backend_load_all_from_path(bytes(Path(_native._name).parent))
     lib.llama_backend_init()
 
 
@@ -130,10 +136,20 @@ def memory_breakdown(context: int, gpu: int | None) -> list[int]:
     return list(sizes)
 
 
+def cpu_library() -> ctypes.CDLL:
+    """The CPU backend in use. A portable build has one for each family of processors."""
+    start()
+    _native.ggml_backend_reg_by_name.restype = ctypes.c_void_p
+    registration = ctypes.c_void_p(_native.ggml_backend_reg_by_name(b"CPU"))
+    found = (ctypes.c_char_p * 4)()  # A Dl_info, which starts with the library's path.
+    ctypes.CDLL(None).dladdr(registration, found)
+    return ctypes.CDLL(os.fsdecode(found[0]))
+
+
 def kernel_simd() -> str | None:
     """The instruction set of Layaway's kernels. None if this build doesn't have them."""
     try:
-        simd = ctypes.c_char_p.in_dll(_native, "layaway_kernels_simd").value
+        simd = ctypes.c_char_p.in_dll(cpu_library(), "layaway_kernels_simd").value
     except ValueError:
         return None
     return simd.decode() if simd else None

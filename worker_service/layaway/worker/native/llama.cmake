@@ -7,6 +7,27 @@ set(LAYAWAY_NATIVE "${CMAKE_CURRENT_LIST_DIR}")
 set(LLAMA_BUILD_COMMON OFF CACHE BOOL "" FORCE)
 set(LLAMA_BUILD_COMMON OFF)
 
+# A portable build has a CPU backend for each family of processors. libllama.py loads the best.
+if(LAYAWAY_PORTABLE)
+  set(GGML_NATIVE OFF CACHE BOOL "" FORCE)
+  set(GGML_BACKEND_DL ON CACHE BOOL "" FORCE)
+  set(GGML_CPU_ALL_VARIANTS ON CACHE BOOL "" FORCE)
+  set(GGML_BACKEND_DIR llama_cpp/lib CACHE STRING "" FORCE)
+endif()
+
+# A machine with no compiler may also lack GCC's OpenMP library, so a portable build brings it.
+function(layaway_make_portable cpu_backends)
+  set_target_properties(${cpu_backends}
+    PROPERTIES INSTALL_RPATH "$ORIGIN" BUILD_WITH_INSTALL_RPATH TRUE)
+  # A wheel has no links, so each versioned name would be another copy.
+  set_property(TARGET ${cpu_backends} PROPERTY VERSION)
+  set_property(TARGET ${cpu_backends} PROPERTY SOVERSION)
+  if(OpenMP_gomp_LIBRARY)
+    file(REAL_PATH "${OpenMP_gomp_LIBRARY}" gomp)
+    install(FILES "${gomp}" DESTINATION "${GGML_BACKEND_DIR}" RENAME libgomp.so.1)
+  endif()
+endfunction()
+
 # Renaming two functions where ggml calls them sends those calls to ggml_ops.cpp.
 function(layaway_kernels target)
   set(sources ggml_ops.cpp attention/attention.cpp matmul/matmul.cpp)
@@ -56,6 +77,9 @@ function(layaway_extend_targets)
       layaway_prefetch(${target} arch/x86/quants.c 2500)
     endif()
   endforeach()
+  if(LAYAWAY_PORTABLE)
+    layaway_make_portable("${cpu_backends}")
+  endif()
 endfunction()
 
 # llama.cpp's targets exist only at the end of its own CMakeLists.txt.
