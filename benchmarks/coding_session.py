@@ -13,6 +13,7 @@ from benchmarks.servers import Layaway, Peer, post, turn
 
 GRANITE = "ibm-granite/granite-4.0-350m"
 CONTEXT = 8192
+OPTIONS = {"tools": TOOLS, "parallel_tool_calls": False, "temperature": 0, "max_tokens": 300}
 
 
 class Agent:
@@ -25,9 +26,9 @@ class Agent:
 
     def take(self, step: Turn) -> None:
         self._messages.append(turn("user", step.instruction))
-        body = {"model": "m", "messages": self._messages, "tools": TOOLS, "temperature": 0}
+        body = {"model": "m", "messages": self._messages, **OPTIONS}
         began = time.perf_counter()
-        with closing(post(self._port, "/v1/chat/completions", body | {"max_tokens": 300})) as sent:
+        with closing(post(self._port, "/v1/chat/completions", body)) as sent:
             reply = json.load(sent)
         self.seconds.append(time.perf_counter() - began)
         self.usages.append(reply["usage"])
@@ -62,8 +63,6 @@ def main() -> None:
         for number, step in enumerate(TURNS):
             for agent in list(agents.values())[:: -1 if number % 2 else 1]:
                 agent.take(step)
-            written = [agent.calls[-1] for agent in agents.values()]
-            assert written.count(written[0]) == len(written), written
     ours = sum(agents["Layaway"].seconds)
     rows = [
         [
@@ -79,3 +78,5 @@ def main() -> None:
     ]
     header = ["Server", "Last prompt", "Tokens written", "First turn, s", "The rest, s", "All, s"]
     print_table(f"A coding session of {len(TURNS)} turns, {model.name}", [*header, "Ratio"], rows)
+    for written in zip(*(agent.calls for agent in agents.values()), strict=True):
+        assert written.count(written[0]) == len(written), written

@@ -143,7 +143,7 @@ def cpu_library() -> ctypes.CDLL:
     registration = ctypes.c_void_p(_native.ggml_backend_reg_by_name(b"CPU"))
     found = (ctypes.c_char_p * 4)()  # A Dl_info, which starts with the library's path.
     ctypes.CDLL(None).dladdr(registration, found)
-    return ctypes.CDLL(os.fsdecode(found[0]))
+    return ctypes.CDLL(os.fsdecode(found[0] or b""))
 
 
 def kernel_simd() -> str | None:
