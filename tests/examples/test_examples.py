@@ -10,7 +10,9 @@ import pytest
 
 from layaway.client import Client
 from layaway.shared.cores import core_budget
-from tests.support.stack import ROOT, wait_until
+from tests.support.scripted import scripted
+from tests.support.slow_link import SlowLink
+from tests.support.stack import ROOT, Process, wait_until
 
 EXAMPLES = ROOT / "client/examples"
 
@@ -56,6 +58,26 @@ def test_an_example_streams_cancels_handles_an_error_and_restores(stack, tmp_pat
     )
     assert steps, output
     assert int(steps[2]) >= int(steps[1]) - 1 > 0
+
+
+def test_the_go_example_resumes_a_reply_whose_router_is_lost(tmp_path):
+    example, models = build_go(tmp_path), {"m": scripted(step_seconds=0.02)}
+    with (
+        Process(tmp_path, "serve", "--device=cpu", models=models, stream_interval=0) as server,
+        SlowLink(server.grpc_port, 1e9) as first,
+        Client(server.address) as client,
+    ):
+        command = [*example, f"{first.address},{server.address}"]
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as running:
+            assert running.stdout.readline() == b"worker: cpu\n"
+            opening = running.stdout.read(3)
+            first.cut()
+            said = (opening + running.stdout.readline()).decode()
+            running.stdout.read()
+        assert running.returncode == 0
+        assert client.status().decisions[-1].outcome == "cancelled"
+        whole = client.generate("What is the capital of France?", temperature=0, max_tokens=32)
+    assert said == whole.text + "\n"
 
 
 def test_the_demo_shows_where_each_prompt_went(smol):

@@ -15,7 +15,8 @@ class SlowLink:
         self._target, self._rate = ("127.0.0.1", port), bytes_per_second
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
-        self._sockets = [self._listener]
+        self._sockets = []
+        self._is_cut = False
         self._free_at = {"up": 0.0, "down": 0.0}
         self._lock = threading.Lock()
 
@@ -24,15 +25,27 @@ class SlowLink:
         return self
 
     def __exit__(self, *_):
+        self._sockets.append(self._listener)
+        self.cut()
+
+    def cut(self):
+        """Ends its connections, and each new one until `mend`."""
+        self._is_cut = True
         for each in self._sockets:
             with suppress(OSError):
                 each.shutdown(socket.SHUT_RDWR)
             each.close()
 
+    def mend(self):
+        self._is_cut = False
+
     def _accept(self):
         with suppress(OSError):
             while True:
                 near, _ = self._listener.accept()
+                if self._is_cut:
+                    near.close()
+                    continue
                 far = socket.create_connection(self._target)
                 self._sockets += [near, far]
                 for ends in ((near, far, "up"), (far, near, "down")):

@@ -87,7 +87,7 @@ def _http_url(router: "Connection", port: int) -> str:
     if not port:
         raise InvalidArgument("the server doesn't say which port has HTTP; give --url")
     scheme = "https" if router.credentials else "http"
-    return f"{scheme}://{router.address.rpartition(':')[0]}:{port}"
+    return f"{scheme}://{router.addresses[0].removeprefix('dns:').rpartition(':')[0]}:{port}"
 
 
 def _codex(target: Target) -> str:

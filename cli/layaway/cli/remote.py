@@ -23,7 +23,12 @@ def _option(name: str, metavar: str | None, help: str) -> Any:
 
 _OPTIONS = {
     "address": Annotated[
-        str | None, _option("--address", "HOST:PORT", "The router; 127.0.0.1:50051 unless set.")
+        str | None,
+        _option(
+            "--address",
+            "HOST:PORT",
+            "The router, or several with commas; 127.0.0.1:50051 unless set.",
+        ),
     ],
     "api_key": Annotated[str | None, _option("--api-key", "KEY", "Your key, or the operator's.")],
     "tls": Annotated[

@@ -1,4 +1,4 @@
-// go generate && go mod tidy && go run . [HOST:PORT]
+// go generate && go mod tidy && go run . [HOST:PORT,...]
 package main
 
 //go:generate sh generate.sh
@@ -9,10 +9,14 @@ import (
 	"io"
 	"log"
 	"os"
+	"strings"
+	"time"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/resolver"
+	"google.golang.org/grpc/resolver/manual"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
@@ -20,8 +24,6 @@ import (
 )
 
 const session = "go-example"
-
-var params = &pb.Params{Temperature: proto.Float64(0), MaxTokens: proto.Int32(32)}
 
 type example struct {
 	router   pb.RouterServiceClient
@@ -33,8 +35,7 @@ func main() {
 	if len(os.Args) > 1 {
 		address = os.Args[1]
 	}
-	// These two names work in every gRPC 1.x, including the one that Debian ships.
-	conn, err := grpc.Dial(address, grpc.WithInsecure())
+	conn, err := dial(strings.Split(address, ","))
 	if err != nil {
 		log.Fatal(err)
 	}
@@ -53,33 +54,73 @@ func main() {
 	}
 }
 
+// dial connects to the first of the routers that answers, and to another when that one is lost.
+// For all the routers behind one DNS name, dial "dns:///NAME:PORT" with no resolver of your own.
+func dial(addresses []string) (*grpc.ClientConn, error) {
+	var state resolver.State
+	for _, address := range addresses {
+		state.Addresses = append(state.Addresses, resolver.Address{Addr: address})
+	}
+	routers := manual.NewBuilderWithScheme("routers")
+	routers.InitialState(state)
+	// These names also work in the old gRPC that Debian ships.
+	return grpc.Dial("routers:///layaway", grpc.WithResolvers(routers), grpc.WithInsecure())
+}
+
 // ask adds a question to the conversation, and returns the request for its answer.
 func (e *example) ask(question string) *pb.GenerateRequest {
 	e.messages = append(e.messages, &pb.Message{Role: "user", Content: question})
+	params := &pb.Params{Temperature: proto.Float64(0), MaxTokens: proto.Int32(32)}
 	return &pb.GenerateRequest{Messages: e.messages, Params: params, Session: session}
 }
 
+// stream prints a reply. If the router is lost, it asks for the rest, and gives up after 30 tries
+// in a row that bring no token.
 func (e *example) stream(ctx context.Context) error {
-	call, err := e.router.Generate(ctx, e.ask("What is the capital of France?"))
+	request := e.ask("What is the capital of France?")
+	for tries := 1; ; tries++ {
+		received := len(request.ResumeIds)
+		err := e.follow(ctx, request)
+		if len(request.ResumeIds) > received {
+			tries = 0
+		}
+		reachedRouter := request.ResumeWorker != ""
+		if status.Code(err) != codes.Unavailable || !reachedRouter || tries == 30 {
+			return err
+		}
+		if tries > 0 {
+			time.Sleep(time.Second)
+		}
+	}
+}
+
+// follow prints one call's part of a reply, and keeps the request ready to be sent again.
+func (e *example) follow(ctx context.Context, request *pb.GenerateRequest) error {
+	call, err := e.router.Generate(ctx, request)
 	if err != nil {
 		return err
 	}
 	for {
 		response, err := call.Recv()
-		if err == io.EOF {
-			fmt.Println()
-			return nil
-		}
 		if err != nil {
 			return err
 		}
 		switch event := response.Event.(type) {
 		case *pb.GenerateResponse_Route:
-			fmt.Println("worker:", event.Route.Worker)
+			route := event.Route
+			if request.ResumeWorker == "" {
+				fmt.Println("worker:", route.Worker)
+			}
+			// With the ids, these make the rest the same reply, from the worker that has its KV.
+			request.Model, request.Params.Seed, request.Time = route.Model, &route.Seed, route.Time
+			request.ReasoningEffort, request.ResumeWorker = route.ReasoningEffort, route.Worker
 		case *pb.GenerateResponse_Token:
 			fmt.Print(event.Token.Text)
+			request.ResumeIds = append(request.ResumeIds, event.Token.Ids...)
 		case *pb.GenerateResponse_Result:
+			fmt.Println()
 			e.messages = append(e.messages, &pb.Message{Role: "assistant", Content: event.Result.Text})
+			return nil
 		}
 	}
 }

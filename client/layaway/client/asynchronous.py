@@ -1,15 +1,17 @@
 """The client for asyncio. It has the methods of `Client`, and a test keeps the two alike."""
 
-from collections.abc import AsyncIterator, Iterable, Sequence
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Self, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, cast
 
 import grpc
 
 from layaway.client import requests
-from layaway.client.connection import Connection
+from layaway.client.connection import DEFAULT_RESUME_WAIT, Connection
 from layaway.client.replies import Reply, StreamBase, batch_outcomes
 from layaway.client.requests import Input, Messages, Options, Raw, Text, build_request
+from layaway.client.routers import Routers, Tries
 from layaway.shared.errors import LayawayError
 from layaway.shared.runtime.channels import write_all
 from layaway.v1 import generation_pb2 as pb
@@ -21,7 +23,6 @@ from layaway.v1.worker_pb2 import DescribeModelRequest, DescribeModelResponse, M
 if TYPE_CHECKING:
     from layaway.v1.router_pb2_grpc import RouterServiceAsyncStub
 
-Request = TypeVar("Request")
 Response = TypeVar("Response")
 
 
@@ -29,10 +30,17 @@ class AsyncStream(StreamBase):
     """A reply's tokens as they come. Leaving its `async with` block cancels what is left."""
 
     async def __aiter__(self) -> AsyncIterator[pb.Token]:
-        with self._connection.errors():
-            async for event in self._call:
-                if (token := self._take(event)) is not None:
-                    yield token
+        while True:
+            try:
+                async for event in self._call:
+                    if (token := self._take(event)) is not None:
+                        yield token
+                return
+            except grpc.RpcError as failure:
+                if self._finished:
+                    return
+                await asyncio.sleep(self._wait_to_resume(failure))
+            self._resume()
 
     async def __aenter__(self) -> Self:
         return self
@@ -46,34 +54,37 @@ class AsyncClient:
 
     def __init__(
         self,
-        address: str | None = None,
+        address: str | Sequence[str] | None = None,
         *,
         api_key: str | None = None,
         tls: bool | None = None,
         tls_ca: str | Path | None = None,
         tls_server_name: str | None = None,
         timeout: float | None = None,
+        resume_wait: float = DEFAULT_RESUME_WAIT,
     ) -> None:
-        self._connection = to = Connection(address, api_key, tls, tls_ca, tls_server_name, timeout)
-        if to.credentials:
-            self._channel = grpc.aio.secure_channel(to.address, to.credentials, to.options)
-        else:
-            self._channel = grpc.aio.insecure_channel(to.address, to.options)
-        self._stub: RouterServiceAsyncStub = RouterServiceStub(self._channel)
+        to = Connection(address, api_key, tls, tls_ca, tls_server_name, timeout, resume_wait)
+        self._connection = to
+        self._routers = Routers(to, grpc.aio.secure_channel, grpc.aio.insecure_channel)
+        self._stub: RouterServiceAsyncStub = RouterServiceStub(
+            cast(grpc.aio.Channel, self._routers)
+        )
 
     async def generate(self, input: Input, **options: Unpack[Options]) -> Reply:
-        request = build_request(input, **options)
-        return Reply.from_response(await self._call(self._stub.GenerateOnce, request))
+        async with self.stream(input, **options) as stream:
+            async for _ in stream:
+                pass
+        return stream.reply
 
     def stream(self, input: Input, **options: Unpack[Options]) -> AsyncStream:
-        call = self._stub.Generate(build_request(input, **options), **self._connection.arguments)
-        return AsyncStream(call, self._connection)
+        request = build_request(input, **options)
+        return AsyncStream(self._stub.Generate, request, Tries(self._routers, patient=True))
 
     async def batch(
         self, inputs: Iterable[Input], **options: Unpack[Options]
     ) -> list[Reply | LayawayError]:
         request = requests.batch_request(inputs, **options)
-        return batch_outcomes(await self._call(self._stub.GenerateBatch, request))
+        return batch_outcomes(await self._call(self._stub.GenerateBatch, request, patient=True))
 
     async def route(self, input: Input, **options: Unpack[Options]) -> Route:
         return (await self._call(self._stub.Route, build_request(input, **options))).route
@@ -128,10 +139,12 @@ class AsyncClient:
         return (await self._call(self._stub.ApplyTemplate, request)).prompt
 
     async def save_state(self, session: str, *, model: str = "") -> bytes:
-        request = pb.SaveStateRequest(model=model, session=session)
-        with self._connection.errors():
-            chunks = self._stub.SaveState(request, **self._connection.arguments)
-            return b"".join([chunk.data async for chunk in chunks])
+        async def download(request: pb.SaveStateRequest, **arguments: Any) -> bytes:
+            return b"".join(
+                [chunk.data async for chunk in self._stub.SaveState(request, **arguments)]
+            )
+
+        return await self._call(download, pb.SaveStateRequest(model=model, session=session))
 
     async def restore_state(
         self,
@@ -145,19 +158,25 @@ class AsyncClient:
         first = pb.RestoreStateRequest(
             model=model, session=session, device=device, cache_salt=cache_salt
         )
-        parts = requests.restore_parts(state, first)
 
-        async def stream() -> AsyncIterator[pb.RestoreStateRequest]:
+        async def stream(
+            parts: Iterable[pb.RestoreStateRequest],
+        ) -> AsyncIterator[pb.RestoreStateRequest]:
             for part in parts:
                 yield part
 
-        with self._connection.errors():
-            call = self._stub.RestoreState(None, **self._connection.arguments)
+        async def upload(
+            first: pb.RestoreStateRequest, **arguments: Any
+        ) -> pb.RestoreStateResponse:
+            parts = stream(requests.restore_parts(state, first))
+            call = self._stub.RestoreState(None, **arguments)
             try:
-                await write_all(call, stream())
+                await write_all(call, parts)
                 return await call
             finally:
                 call.cancel()
+
+        return await self._call(upload, first)
 
     async def clear_state(self, session: str | None, *, model: str = "") -> int:
         return (
@@ -193,7 +212,8 @@ class AsyncClient:
         return (await self._call(self._stub.Drain, request)).moved_conversations
 
     async def close(self) -> None:
-        await self._channel.close()
+        for channel in self._routers.channels:
+            await channel.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -202,7 +222,11 @@ class AsyncClient:
         await self.close()
 
     async def _call(
-        self, method: "grpc.aio.UnaryUnaryMultiCallable[Request, Response]", request: Request
+        self, method: Callable[..., Awaitable[Response]], request: object, patient: bool = False
     ) -> Response:
-        with self._connection.errors():
-            return await method(request, **self._connection.arguments)
+        tries = Tries(self._routers, patient)
+        while True:
+            try:
+                return await method(request, **tries.begin())
+            except grpc.RpcError as failure:
+                await asyncio.sleep(tries.failed(failure))

@@ -1,15 +1,17 @@
 """The client for ordinary, blocking code."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Self, TypeVar, Unpack
+from typing import Any, Self, TypeVar, Unpack, cast
 
 import grpc
 
 from layaway.client import requests
-from layaway.client.connection import Connection
+from layaway.client.connection import DEFAULT_RESUME_WAIT, Connection
 from layaway.client.replies import Reply, StreamBase, batch_outcomes
 from layaway.client.requests import Input, Messages, Options, Raw, Text, build_request
+from layaway.client.routers import Routers, Tries
 from layaway.shared.errors import LayawayError
 from layaway.v1 import generation_pb2 as pb
 from layaway.v1 import router_pb2
@@ -17,7 +19,6 @@ from layaway.v1.route_pb2 import Route
 from layaway.v1.router_pb2_grpc import RouterServiceStub
 from layaway.v1.worker_pb2 import DescribeModelRequest, DescribeModelResponse, ModelStatus
 
-Request = TypeVar("Request")
 Response = TypeVar("Response")
 
 
@@ -25,10 +26,17 @@ class Stream(StreamBase):
     """A reply's tokens as they come. Leaving its `with` block cancels what is left."""
 
     def __iter__(self) -> Iterator[pb.Token]:
-        with self._connection.errors():
-            for event in self._call:
-                if (token := self._take(event)) is not None:
-                    yield token
+        while True:
+            try:
+                for event in self._call:
+                    if (token := self._take(event)) is not None:
+                        yield token
+                return
+            except grpc.RpcError as failure:
+                if self._finished:
+                    return
+                time.sleep(self._wait_to_resume(failure))
+            self._resume()
 
     def __enter__(self) -> Self:
         return self
@@ -40,41 +48,45 @@ class Stream(StreamBase):
 class Client:
     """One connection to a router, which threads may share. Calls raise `LayawayError`.
 
+    `address` may list several routers. A reply whose router is lost goes on through another, or
+    through the same one if it is back within `resume_wait` seconds.
+
     An argument left out takes its variable, such as LAYAWAY_ADDRESS or LAYAWAY_API_KEY. `tls` uses
     the system's authorities, `tls_ca` your own. `timeout` is each call's deadline, in seconds.
     """
 
     def __init__(
         self,
-        address: str | None = None,
+        address: str | Sequence[str] | None = None,
         *,
         api_key: str | None = None,
         tls: bool | None = None,
         tls_ca: str | Path | None = None,
         tls_server_name: str | None = None,
         timeout: float | None = None,
+        resume_wait: float = DEFAULT_RESUME_WAIT,
     ) -> None:
-        self._connection = to = Connection(address, api_key, tls, tls_ca, tls_server_name, timeout)
-        if to.credentials:
-            self._channel = grpc.secure_channel(to.address, to.credentials, to.options)
-        else:
-            self._channel = grpc.insecure_channel(to.address, to.options)
-        self._stub = RouterServiceStub(self._channel)
+        to = Connection(address, api_key, tls, tls_ca, tls_server_name, timeout, resume_wait)
+        self._connection = to
+        self._routers = Routers(to, grpc.secure_channel, grpc.insecure_channel)
+        self._stub = RouterServiceStub(cast(grpc.Channel, self._routers))
 
     def generate(self, input: Input, **options: Unpack[Options]) -> Reply:
-        request = build_request(input, **options)
-        return Reply.from_response(self._call(self._stub.GenerateOnce, request))
+        with self.stream(input, **options) as stream:
+            for _ in stream:
+                pass
+        return stream.reply
 
     def stream(self, input: Input, **options: Unpack[Options]) -> Stream:
-        call = self._stub.Generate(build_request(input, **options), **self._connection.arguments)
-        return Stream(call, self._connection)
+        request = build_request(input, **options)
+        return Stream(self._stub.Generate, request, Tries(self._routers, patient=True))
 
     def batch(
         self, inputs: Iterable[Input], **options: Unpack[Options]
     ) -> list[Reply | LayawayError]:
         """Several replies at once, in order. One that fails is returned as its error."""
         request = requests.batch_request(inputs, **options)
-        return batch_outcomes(self._call(self._stub.GenerateBatch, request))
+        return batch_outcomes(self._call(self._stub.GenerateBatch, request, patient=True))
 
     def route(self, input: Input, **options: Unpack[Options]) -> Route:
         """Where this would run now, and why. Nothing is generated."""
@@ -131,10 +143,11 @@ class Client:
 
     def save_state(self, session: str, *, model: str = "") -> bytes:
         """The state of the conversation whose requests named this session."""
-        request = pb.SaveStateRequest(model=model, session=session)
-        with self._connection.errors():
-            chunks = self._stub.SaveState(request, **self._connection.arguments)
-            return b"".join([chunk.data for chunk in chunks])
+
+        def download(request: pb.SaveStateRequest, **arguments: Any) -> bytes:
+            return b"".join([chunk.data for chunk in self._stub.SaveState(request, **arguments)])
+
+        return self._call(download, pb.SaveStateRequest(model=model, session=session))
 
     def restore_state(
         self,
@@ -148,9 +161,11 @@ class Client:
         first = pb.RestoreStateRequest(
             model=model, session=session, device=device, cache_salt=cache_salt
         )
-        parts = requests.restore_parts(state, first)
-        with self._connection.errors():
-            return self._stub.RestoreState(parts, **self._connection.arguments)
+
+        def upload(first: pb.RestoreStateRequest, **arguments: Any) -> pb.RestoreStateResponse:
+            return self._stub.RestoreState(requests.restore_parts(state, first), **arguments)
+
+        return self._call(upload, first)
 
     def clear_state(self, session: str | None, *, model: str = "") -> int:
         """Drops a session or, given None, all of this key's state. Returns how many it dropped."""
@@ -185,7 +200,8 @@ class Client:
         return self._call(self._stub.Drain, request).moved_conversations
 
     def close(self) -> None:
-        self._channel.close()
+        for channel in self._routers.channels:
+            channel.close()
 
     def __enter__(self) -> Self:
         return self
@@ -194,7 +210,11 @@ class Client:
         self.close()
 
     def _call(
-        self, method: "grpc.UnaryUnaryMultiCallable[Request, Response]", request: Request
+        self, method: Callable[..., Response], request: object, patient: bool = False
     ) -> Response:
-        with self._connection.errors():
-            return method(request, **self._connection.arguments)
+        tries = Tries(self._routers, patient)
+        while True:
+            try:
+                return method(request, **tries.begin())
+            except grpc.RpcError as failure:
+                time.sleep(tries.failed(failure))

@@ -1,10 +1,13 @@
 """A reply, whether it came whole or in a stream."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
-from layaway.client.connection import Connection
+import grpc
+
+from layaway.client.routers import Tries
 from layaway.shared.errors import FailedPrecondition, LayawayError
 from layaway.shared.runtime.channels import error_from_code
 from layaway.v1 import generation_pb2 as pb
@@ -80,12 +83,21 @@ def batch_outcomes(response: pb.GenerateBatchResponse) -> list[Reply | LayawayEr
 class StreamBase:
     """Collects a stream's events into its reply. Both clients' streams extend it."""
 
-    def __init__(self, call: Any, connection: Connection) -> None:
-        self._call = call
-        self._connection = connection
+    def __init__(
+        self, generate: Callable[..., Any], request: pb.GenerateRequest, tries: Tries
+    ) -> None:
+        self._generate = generate
+        self._request = request
+        self._tries = tries
         self._whole = pb.GenerateOnceResponse()
+        self._ids: list[int] = []
+        self._resumable = True
+        """False once some text has come without its ids, as it does from an upstream."""
+        self._cancelled = False
+        self._call = generate(request, **tries.begin())
 
     def cancel(self) -> None:
+        self._cancelled = True
         self._call.cancel()
 
     @property
@@ -95,9 +107,28 @@ class StreamBase:
 
     @property
     def reply(self) -> Reply:
-        if not self._whole.HasField("result"):
+        if not self._finished:
             raise FailedPrecondition("the reply is there once its stream has been read to the end")
         return Reply.from_response(self._whole)
+
+    @property
+    def _finished(self) -> bool:
+        return self._whole.HasField("result")
+
+    def _wait_to_resume(self, failure: grpc.RpcError) -> float:
+        """In seconds. Raises the call's error if the reply can't go on."""
+        return self._tries.failed(failure, repeatable=self._resumable)
+
+    def _resume(self) -> None:
+        """Asks for the rest of the same reply. The route has what the lost router chose."""
+        request, route = deepcopy(self._request), self._whole.route
+        if self._ids:
+            request.model, request.params.seed, request.time = route.model, route.seed, route.time
+            request.reasoning_effort, request.resume_worker = route.reasoning_effort, route.worker
+            request.resume_ids.extend(self._ids)
+        self._call = self._generate(request, **self._tries.begin())
+        if self._cancelled:
+            self._call.cancel()
 
     def _take(self, event: pb.GenerateResponse) -> pb.Token | None:
         if event.HasField("route"):
@@ -105,6 +136,9 @@ class StreamBase:
         elif event.HasField("result"):
             self._whole.result.CopyFrom(event.result)
         elif event.HasField("token"):
+            self._tries.progressed()
+            self._resumable &= bool(event.token.ids)
+            self._ids += event.token.ids
             self._whole.logprobs.extend(event.token.logprobs)
             self._whole.traces.extend(event.token.traces)
             return event.token

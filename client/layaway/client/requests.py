@@ -57,6 +57,7 @@ class Options(TemplateOptions, total=False):
     device: str | None
     cache_salt: str | None
     prompt_cache_key: str | None
+    background: bool | None
 
     max_tokens: int | None
     min_tokens: int | None

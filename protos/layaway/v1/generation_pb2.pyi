@@ -111,6 +111,7 @@ class GenerateRequest(_message.Message):
     PROMPT_CACHE_KEY_FIELD_NUMBER: _builtins.int
     INFILL_FIELD_NUMBER: _builtins.int
     BACKGROUND_FIELD_NUMBER: _builtins.int
+    RESUME_WORKER_FIELD_NUMBER: _builtins.int
     RESUME_TEXT_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The model's name. Empty or "auto" lets the router choose; a worker takes its first model."""
@@ -155,6 +156,10 @@ class GenerateRequest(_message.Message):
     background: _builtins.bool
     """Background work: a router serves it from the slots that others leave, and pauses it for them.
     Default: false, which leaves the priority to the caller's key.
+    """
+    resume_worker: _builtins.str
+    """With resume_ids: the worker in the reply's last route, which likely still has its KV. It is
+    only a hint to the router. Default: none.
     """
     resume_text: _builtins.str
     """The answer that resume_ids have released, if another kind of server wrote them or is to read
@@ -219,11 +224,12 @@ class GenerateRequest(_message.Message):
         prompt_cache_key: _builtins.str = ...,
         infill: Global___Infill | None = ...,
         background: _builtins.bool = ...,
+        resume_worker: _builtins.str = ...,
         resume_text: _builtins.str | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_continue_final_message", b"_continue_final_message", "_parallel_tool_calls", b"_parallel_tool_calls", "_resume_text", b"_resume_text", "constraint", b"constraint", "continue_final_message", b"continue_final_message", "infill", b"infill", "parallel_tool_calls", b"parallel_tool_calls", "params", b"params", "resume_text", b"resume_text", "tool_choice", b"tool_choice"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_continue_final_message", b"_continue_final_message", "_parallel_tool_calls", b"_parallel_tool_calls", "_resume_text", b"_resume_text", "activate", b"activate", "background", b"background", "cache_salt", b"cache_salt", "constraint", b"constraint", "continue_final_message", b"continue_final_message", "device", b"device", "expected_tokens", b"expected_tokens", "infill", b"infill", "messages", b"messages", "model", b"model", "parallel_tool_calls", b"parallel_tool_calls", "params", b"params", "prompt", b"prompt", "prompt_cache_key", b"prompt_cache_key", "reasoning_effort", b"reasoning_effort", "resume_ids", b"resume_ids", "resume_text", b"resume_text", "session", b"session", "template_kwargs", b"template_kwargs", "time", b"time", "token_ids", b"token_ids", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_continue_final_message", b"_continue_final_message", "_parallel_tool_calls", b"_parallel_tool_calls", "_resume_text", b"_resume_text", "activate", b"activate", "background", b"background", "cache_salt", b"cache_salt", "constraint", b"constraint", "continue_final_message", b"continue_final_message", "device", b"device", "expected_tokens", b"expected_tokens", "infill", b"infill", "messages", b"messages", "model", b"model", "parallel_tool_calls", b"parallel_tool_calls", "params", b"params", "prompt", b"prompt", "prompt_cache_key", b"prompt_cache_key", "reasoning_effort", b"reasoning_effort", "resume_ids", b"resume_ids", "resume_text", b"resume_text", "resume_worker", b"resume_worker", "session", b"session", "template_kwargs", b"template_kwargs", "time", b"time", "token_ids", b"token_ids", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__continue_final_message: _TypeAlias = _typing.Literal["continue_final_message"]  # noqa: Y015
     _WhichOneofArgType__continue_final_message: _TypeAlias = _typing.Literal["_continue_final_message", b"_continue_final_message"]  # noqa: Y015

@@ -349,7 +349,7 @@ class KeyUsage(_message.Message):
     pauses: _builtins.int
     """How many times its replies were paused for others."""
     prompt_tokens: _builtins.int
-    """The tokens in its prompts. Those of a request that didn't finish are an estimate."""
+    """The tokens in the prompts of those that have ended. For one that was cut off, it is an estimate."""
     reused_tokens: _builtins.int
     """Of those, the ones taken from a cache and not computed."""
     completion_tokens: _builtins.int

@@ -61,7 +61,7 @@ def check_generate(request: pb.GenerateRequest) -> None:
     check_size("constraint", request.constraint.ByteSize(), GRAMMAR_BYTES, "bytes")
     check_size("tools", sum(tool.ByteSize() for tool in request.tools), TOOLS_BYTES, "bytes")
     check_template_options(request)
-    for name in ("model", "session", "device", "cache_salt", "prompt_cache_key"):
+    for name in ("model", "session", "device", "cache_salt", "prompt_cache_key", "resume_worker"):
         check_size(name, len(getattr(request, name)), NAME_CHARACTERS, "characters")
 
 

@@ -14,6 +14,7 @@ from layaway.router.fleet.registry import Fleet
 from layaway.router.fleet.scorer_client import Classification, ScorerClient
 from layaway.router.requests.client_request import AnyRequest
 from layaway.router.requests.generation import GenerationRequest
+from layaway.router.scheduling.cost_model import CacheHit
 from layaway.router.scheduling.filters import check_possible, first_capable_model, screen
 from layaway.router.scheduling.lengths import Lengths
 from layaway.router.scheduling.scheduler import Scheduler
@@ -56,6 +57,7 @@ class RequestClassifier:
             await self._find_class(request, partial(_rules_differ, rules))
         _apply_first_rule(request, rules)
         await self._choose_model(request)
+        self._find_kept_kv(request)
         if self._settings.policy == "laya" and not request.device:
             await self._let_laya_choose(request)
         if not asked and (explain or self._class_may_place(request)):
@@ -89,6 +91,15 @@ class RequestClassifier:
         await self._fleet.wait_for_models()
         named = self._fleet.resolve(request.model) if request.model else ""
         request.model = named or first_capable_model(request, self._fleet.views)
+
+    def _find_kept_kv(self, request: GenerationRequest) -> None:
+        """A client that resumes is quicker than the status that would show its reply's KV."""
+        if request.message.resume_ids:
+            named = (
+                each for each in self._fleet.views if each.name == request.message.resume_worker
+            )
+            if worker := next(named, None):
+                request.kept = CacheHit(worker, request.prompt_tokens, continues=True)
 
     async def _find_class(
         self,
@@ -146,7 +157,9 @@ def _apply_first_rule(request: GenerationRequest, rules: Sequence[Rule]) -> None
     found = request.classification
     if rule := first_matching_rule(rules, found.name, found.confidence):
         request.model = request.model or rule.model or ""
-        if rule.reasoning_effort and not request.message.reasoning_effort:
+        # A reply that is being resumed must keep the prompt that it began with.
+        is_settled = request.message.reasoning_effort or request.message.resume_ids
+        if rule.reasoning_effort and not is_settled:
             request.message.reasoning_effort = rule.reasoning_effort
         if rule.device and not request.device:
             request.preferred = rule.device

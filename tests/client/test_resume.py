@@ -1,0 +1,129 @@
+"""A reply outlives its router."""
+
+import signal
+import subprocess
+import threading
+import time
+from contextlib import ExitStack
+
+import pytest
+
+from layaway.client import AsyncClient, Cancelled, Client, Unavailable
+from tests.support.routing import worker
+from tests.support.scripted import scripted
+from tests.support.slow_link import SlowLink
+from tests.support.stack import LAYAWAY, Process, free_ports, wait_until
+from tests.support.vocabulary import HERMES
+
+CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Paris, in France"}}\n</tool_call>'
+WEATHER = {"name": "weather", "parameters": {"properties": {"city": {"type": "string"}}}}
+LONG = {"max_tokens": 60, "ignore_eos": True, "speculation": False}
+
+
+@pytest.fixture(scope="module")
+def routers(tmp_path_factory):
+    """Two, over two workers. The template prints the time, so a resumed reply needs that too."""
+    folder = tmp_path_factory.mktemp("resume")
+    template = {"chat_template": "{{ strftime_now('%c %f') }}" + HERMES}
+    models = {"m": scripted(step_seconds=0.005, settings=template)}
+    workers = [worker(folder, name, models, preload=True) for name in "ab"]
+    addresses = [each.address for each in workers]
+    both = [Process(folder, "router", worker=addresses) for _ in range(2)]
+    with ExitStack() as stack:
+        for group in (workers, both):
+            for each in group:
+                stack.callback(each.start(wait=False).stop, 9)
+            for each in group:
+                wait_until(each._ready)
+        yield both
+
+
+@pytest.fixture
+def first(routers):
+    """The way to the first router, which can be cut."""
+    with SlowLink(routers[0].grpc_port, 1e9) as link:
+        yield link
+
+
+def read(stream, cut):
+    tokens = []
+    for token in stream:
+        tokens.append(token)
+        if len(tokens) == 3:
+            cut()
+    return tokens
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options"),
+    [
+        ("Hello", LONG | {"temperature": 30, "logprobs": True}),
+        (f"say({CALL})", {"tools": [WEATHER], "speculation": False}),
+    ],
+)
+def test_another_router_finishes_the_same_reply_on_the_same_worker(routers, first, prompt, options):
+    with Client([first.address, routers[1].address]) as client:
+        stream = client.stream(prompt, **options)
+        began_on = []
+        tokens = read(stream, lambda: (began_on.append(stream.route.worker), first.cut()))
+        reply = stream.reply
+        whole = client.generate(prompt, seed=reply.seed, time=reply.time, **options)
+    assert 0 < reply.timings.attempts[0].generated_tokens < len(whole.ids)
+    assert [each for token in tokens for each in token.ids] == whole.ids
+    assert "".join(token.text for token in tokens) == whole.text
+    assert (reply.tool_calls, reply.logprobs) == (whole.tool_calls, whole.logprobs)
+    assert [reply.route.worker] == began_on
+    assert reply.usage.reused_tokens >= reply.usage.prompt_tokens - 1
+
+
+async def test_the_async_client_resumes_too(routers, first):
+    async with AsyncClient(f"{first.address}, {routers[1].address}") as client:
+        ids = []
+        async with client.stream("Hello", **LONG) as stream:
+            async for token in stream:
+                ids += token.ids
+                first.cut()
+        assert ids == stream.reply.ids
+        assert stream.reply.timings.attempts[0].generated_tokens < 60
+        assert (await client.status()).http_port == routers[1].http_port
+
+
+def test_a_reply_waits_for_its_only_router_to_come_back(first):
+    with Client(first.address.replace("127.0.0.1", "dns:localhost")) as client:
+        stream = client.stream("Hello", **LONG)
+        tokens = read(stream, lambda: (first.cut(), threading.Timer(0.3, first.mend).start()))
+    assert sum(len(token.ids) for token in tokens) == 60
+
+
+@pytest.mark.parametrize("bound", [{"resume_wait": 0.2}, {"timeout": 1}])
+def test_but_not_for_ever(first, bound):
+    with Client(first.address, **bound) as client, pytest.raises(Unavailable, match="can't reach"):
+        read(client.stream("Hello", **LONG), first.cut)
+
+
+def test_a_reply_that_waits_to_resume_can_be_cancelled(first):
+    with Client(first.address) as client, pytest.raises(Cancelled):
+        stream = client.stream("Hello", **LONG)
+        read(stream, lambda: (first.cut(), threading.Timer(0.2, stream.cancel).start()))
+
+
+def test_any_call_passes_over_a_dead_address_and_none_waits_if_all_are(routers):
+    dead = [f"127.0.0.1:{port}" for port in free_ports(2)]
+    with Client([*dead, routers[0].address]) as client:
+        assert client.models()
+    began = time.monotonic()
+    with Client(dead) as client, pytest.raises(Unavailable, match=" or ".join(dead)):
+        client.generate("Hello")
+    assert time.monotonic() - began < 20
+
+
+def test_chat_outlives_a_killed_router(routers):
+    story = "Once upon a time " + " ".join(map(str, range(80)))
+    addresses = ",".join(router.address for router in routers)
+    command = [LAYAWAY, "chat", f"say({story})", "--address", addresses, "--quiet"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as chat:
+        opening = chat.stdout.read(4)
+        routers[0].stop(signal.SIGKILL)
+        assert (opening + chat.stdout.read()).decode() == story + "\n"
+    assert chat.returncode == 0
+    routers[0].start(wait=False)
