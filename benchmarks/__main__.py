@@ -6,7 +6,7 @@ import sys
 from benchmarks.harness import machine
 
 NAMES = (
-    "neighbours",
+    *("neighbours", "shares", "router_kills"),
     *("coding_session", "long_context", "steps", "perplexity", "hybrid", "default_context"),
     *("throughput", "prefixes", "restore", "decoding", "tools", "workload", "startup", "sampler"),
     *("placement", "classes", "simulation", "relay", "faults", "scale", "scorer", "entropy"),

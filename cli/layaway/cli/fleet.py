@@ -39,7 +39,7 @@ def status(
     ] = False,
     **connection: Any,
 ) -> None:
-    """Show the workers, their models and the latest routing decisions."""
+    """Show the workers, their models, usage by key and the latest routing decisions."""
     from layaway.cli import tables
 
     with connect(connection, _TIMEOUT_SECONDS) as client:

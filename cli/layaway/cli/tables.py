@@ -62,6 +62,8 @@ def _status(status: JsonObject) -> RenderableType:
                 parts.append(_cell(f"{each['name']}: {each['last_error']}", "red"))
     if any(model["fit"] for worker in status["workers"] for model in worker["models"]):
         parts += [Text(), _fits(status["workers"])]
+    if keys := [key for key in status["keys"] if key["name"]]:
+        parts += [Text(), _keys(keys)]
     if status["decisions"]:
         parts += [Text(), _decisions(status["decisions"][:_DECISIONS])]
     return Group(*parts)
@@ -112,6 +114,16 @@ def _fits(workers: list[JsonObject]) -> RenderableType:
 def _cpu_layers(fit: JsonObject) -> str:
     whole, experts = fit["layers"] - fit["gpu_layers"], fit["cpu_expert_layers"]
     return f"{whole}, and the experts of {experts}" if experts else str(whole)
+
+
+def _keys(keys: list[JsonObject]) -> RenderableType:
+    counts = ["running", "waiting", "requests", "refused", "pauses"]
+    counts += ["prompt_tokens", "reused_tokens", "completion_tokens"]
+    table = _table("KEY", "WEIGHT", *(name.removesuffix("_tokens").upper() for name in counts))
+    for key in keys:
+        weight = f"{key['weight']:g}" + (", background" if key["background"] else "")
+        table.add_row(_cell(key["name"], "bold"), _cell(weight), *(_cell(key[it]) for it in counts))
+    return table
 
 
 def _decisions(decisions: list[JsonObject]) -> RenderableType:

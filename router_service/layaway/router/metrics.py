@@ -1,15 +1,17 @@
 """The router's metrics. Every label's values come from the operator's configuration."""
 
 import asyncio
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 
 import httpx2
 from prometheus_client import REGISTRY, Counter, Gauge, Histogram, Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
 from layaway.shared.runtime.service import SECONDS_BUCKETS
+from layaway.v1.router_pb2 import KeyUsage
 
 _SCRAPE_TIMEOUT = 2
 
@@ -65,15 +67,38 @@ for _series, _values in (
         _series.labels(_value)
 
 
-async def exposition(children: Mapping[str, str]) -> bytes:
+def key_families(keys: Sequence[KeyUsage]) -> list[Metric]:
+    """The series for each key. They are made for each scrape, so a removed key leaves none."""
+    name = "layaway_router_key_"
+    requests = CounterMetricFamily(f"{name}requests", "Requests that have ended.", labels=["key"])
+    refused = CounterMetricFamily(f"{name}refusals", "Requests refused with 429.", labels=["key"])
+    pauses = CounterMetricFamily(f"{name}pauses", "Replies paused for others.", labels=["key"])
+    tokens = CounterMetricFamily(
+        f"{name}tokens", "Tokens: prompt, reused or completion.", labels=["key", "kind"]
+    )
+    unfinished = GaugeMetricFamily(
+        f"{name}unfinished_requests", "Requests running or waiting.", labels=["key", "state"]
+    )
+    for key in keys:
+        requests.add_metric([key.name], key.requests)
+        refused.add_metric([key.name], key.refused)
+        pauses.add_metric([key.name], key.pauses)
+        for kind in ("prompt", "reused", "completion"):
+            tokens.add_metric([key.name, kind], getattr(key, f"{kind}_tokens"))
+        for state in ("running", "waiting"):
+            unfinished.add_metric([key.name, state], getattr(key, state))
+    return [requests, refused, pauses, tokens, unfinished] if keys else []
+
+
+async def exposition(children: Mapping[str, str], keys: Sequence[KeyUsage] = ()) -> bytes:
     """Ours, and those at the children's URLs with each one's name as the label `child`."""
+    merged = _Merged()
+    merged.add([*REGISTRY.collect(), *key_families(keys)], {})
     if not children:
-        return generate_latest()
+        return generate_latest(merged)
     # The children speak plain HTTP on loopback: no proxy, and no certificates to load.
     async with httpx2.AsyncClient(trust_env=False, verify=False, timeout=_SCRAPE_TIMEOUT) as client:
         scraped = await asyncio.gather(*(_scrape(client, url) for url in children.values()))
-    merged = _Merged()
-    merged.add(REGISTRY.collect(), {})
     for child, families in zip(children, scraped, strict=True):
         merged.add(families, {"child": child})
     return generate_latest(merged)

@@ -31,7 +31,7 @@ from layaway.router.scheduling.policies import policy_named
 from layaway.router.scheduling.scheduler import Scheduler
 from layaway.shared.errors import LayawayError
 from layaway.shared.runtime import server
-from layaway.shared.runtime.auth import PublicGate
+from layaway.shared.runtime.auth import Caller, PublicGate
 from layaway.shared.runtime.service import Service
 from layaway.shared.settings import Settings
 from layaway.v1 import router_pb2, router_pb2_grpc
@@ -87,10 +87,10 @@ class Router(Service):
             fleet.views, index.lookup, policy, settings.max_queue, monotonic, random
         )
         scorer = ScorerClient(self._scorer, settings.class_wait)
-        self.gateway = Gateway(settings, fleet, self._scheduler, index, scorer)
+        self.gateway = Gateway(settings, fleet, self._scheduler, index, scorer, self.gate)
         fleet.subscribe(lambda worker: index.report(worker.view, worker.status.models, monotonic()))
         fleet.subscribe(self.gateway.drainer.notice)
-        fleet.subscribe(lambda _: self._scheduler.advance())
+        fleet.subscribe(lambda worker: self._scheduler.observe(worker.view))
 
     def register(self, server: grpc.aio.Server) -> None:
         servicer = RouterServicer(self.gateway)
@@ -136,7 +136,8 @@ class Router(Service):
         counts = Counter(worker.health for worker in self._fleet.workers)
         for health in Health:
             metrics.WORKERS.labels(health.value).set(counts[health])
-        return await metrics.exposition(self._supervisor.metrics_urls)
+        by_key = self.gateway.accounts.seen_by(Caller()) if self._settings.metrics_by_key else []
+        return await metrics.exposition(self._supervisor.metrics_urls, by_key)
 
     async def _wait_for_a_model(self) -> None:
         backoff = Backoff(first=1, longest=60)

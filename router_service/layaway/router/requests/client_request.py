@@ -14,6 +14,7 @@ from layaway.router.kv.transfer import upload
 from layaway.router.requests.history import History
 from layaway.router.requests.timeline import Timeline
 from layaway.router.scheduling.request import Request
+from layaway.router.scheduling.share import Share
 from layaway.shared import limits
 from layaway.shared.errors import LayawayError
 from layaway.shared.prefix_hashes import session_hash
@@ -31,14 +32,25 @@ class ClientRequest(Request, ABC, Generic[Response]):
     interruptible = False
     """It can be stopped part of the way, and go on from there."""
 
-    def __init__(self, caller: Caller, session_name: str = "", **state: Any) -> None:
-        super().__init__(callers_id=caller.request_id, **state)
+    def __init__(
+        self, caller: Caller, session_name: str = "", background: bool = False, **state: Any
+    ) -> None:
+        terms = caller.terms
+        share = Share(caller.tenant, terms.weight, background or terms.priority == "background")
+        super().__init__(
+            callers_id=caller.request_id, share=share, max_slots=terms.max_slots, **state
+        )
         limits.check_names(model=self.model, device=self.device, session=session_name)
-        self.caller = replace(caller, call_id=self.id)
+        self.caller = replace(caller, call_id=self.id, share=share.label)
+        self._call = caller
         self.timeline = Timeline(self.caller)
         self.session_name = session_name
         if session_name:
             self.session = session_hash(caller.tenant, session_name)
+
+    def came_with(self, other: "AnyRequest") -> bool:
+        """Whether they came in one call, as the members of a batch do."""
+        return self._call is other._call
 
     @abstractmethod
     async def send(self, worker: WorkerHandle, link: Link) -> Response:
@@ -51,6 +63,15 @@ class ClientRequest(Request, ABC, Generic[Response]):
     def attempt(self, history: History) -> AbstractContextManager[None]:
         """Surrounds each attempt. Only requests for a reply have theirs recorded."""
         return nullcontext()
+
+    def usage(self) -> pb.Usage:
+        """The tokens that it has used, as far as they are known. Without a worker's count, they
+        are estimated, so that hanging up early doesn't make a long prompt free."""
+        usage = pb.Usage(completion_tokens=self.written_tokens)
+        if self.placed_at:
+            usage.prompt_tokens = max(0, self.prompt_tokens - self.earlier_tokens)
+            usage.reused_tokens = min(self.first_cached_tokens, usage.prompt_tokens)
+        return usage
 
     def finished_conversation(self) -> CachedConversation | None:
         """What it has left in the worker's cache."""
@@ -76,7 +97,12 @@ class UnaryRequest(ClientRequest[Any]):
 
     async def send(self, worker: WorkerHandle, link: Link) -> Any:
         self._message.model, self.worker_name = self.model, worker.name
-        return await link.ask(getattr(link.worker, self._rpc), self._message, self.caller)
+        response = await link.ask(getattr(link.worker, self._rpc), self._message, self.caller)
+        if isinstance(response, pb.EvaluateLogprobsResponse):
+            self.prompt_tokens = len(response.ids)
+        else:
+            self.prompt_tokens = getattr(response, "prompt_tokens", self.prompt_tokens)
+        return response
 
 
 class UploadRequest(ClientRequest[pb.RestoreStateResponse]):

@@ -1,6 +1,7 @@
 """What the router offers its callers. gRPC and HTTP are both thin layers over it."""
 
 from collections.abc import AsyncIterator
+from time import monotonic
 from typing import Any, cast
 
 from layaway.router.fleet import summaries
@@ -9,6 +10,7 @@ from layaway.router.fleet.scorer_client import ScorerClient
 from layaway.router.kv.drain import Drainer
 from layaway.router.kv.prefix_index import PrefixIndex
 from layaway.router.kv.sessions import Sessions
+from layaway.router.requests.accounts import Accounts
 from layaway.router.requests.classification import RequestClassifier
 from layaway.router.requests.client_request import UnaryRequest, UploadRequest
 from layaway.router.requests.generation import GenerationRequest
@@ -20,7 +22,7 @@ from layaway.shared import limits
 from layaway.shared.errors import InvalidArgument
 from layaway.shared.prefix_hashes import CHARACTERS_PER_TOKEN
 from layaway.shared.replies import Events, batch_of_replies, whole_reply
-from layaway.shared.runtime.auth import Caller
+from layaway.shared.runtime.auth import Caller, PublicGate
 from layaway.shared.settings import Settings
 from layaway.v1 import generation_pb2 as pb
 from layaway.v1 import router_pb2
@@ -44,6 +46,7 @@ class Gateway:
         scheduler: Scheduler,
         index: PrefixIndex,
         scorer: ScorerClient,
+        gate: PublicGate,
     ) -> None:
         self._http_port = settings.http_port
         self._fleet = fleet
@@ -53,8 +56,15 @@ class Gateway:
         self.operations = Operations(fleet, scheduler, self.drainer)
         self.sessions = Sessions(fleet, scheduler, index, on_disk=settings.state_disk != 0)
         self._classifier = RequestClassifier(settings, fleet, scheduler, scorer)
+        self.accounts = Accounts(gate, monotonic)
         self._loop = RequestLoop(
-            fleet, scheduler, self._classifier, index, self.sessions, settings.worker_wait
+            fleet,
+            scheduler,
+            self._classifier,
+            index,
+            self.sessions,
+            self.accounts,
+            settings.worker_wait,
         )
 
     def generate(self, request: pb.GenerateRequest, caller: Caller) -> Events:
@@ -142,6 +152,7 @@ class Gateway:
             waiting=self._scheduler.waiting,
             decisions=self._loop.history.seen_by(caller),
             timelines=self._loop.history.timelines_seen_by(caller),
+            keys=self.accounts.seen_by(caller),
             scorer=scorer,
             http_port=self._http_port,
         )

@@ -61,6 +61,7 @@ class GenerationRequest(ClientRequest[pb.Result]):
         super().__init__(
             caller,
             message.session,
+            message.background,
             model=message.model,
             device=message.device,
             needs=capabilities_needed(message),
@@ -81,6 +82,7 @@ class GenerationRequest(ClientRequest[pb.Result]):
         """In words, what the scorer was asked and didn't answer."""
         self.result = pb.Result()
         self._emit = emit
+        self._received_before = len(message.resume_ids)
         self._attempts: list[pb.Attempt] = []
         self._paused_usages: list[pb.Usage] = []
         self._placed_at = self._prefill_began_at = self._first_token_at = self._last_token_at = 0.0
@@ -160,6 +162,14 @@ class GenerationRequest(ClientRequest[pb.Result]):
         self.result.worker = worker.name
         return self.result
 
+    def usage(self) -> pb.Usage:
+        """What the caller had already received of a resumed reply isn't counted again."""
+        if not self.result.HasField("usage"):
+            return super().usage()
+        usage = deepcopy(self.result.usage)
+        usage.completion_tokens = max(0, usage.completion_tokens - self._received_before)
+        return usage
+
     def finished_conversation(self) -> CachedConversation:
         hashes = published(hash_prefixes(self.message, self.caller.tenant, self.result.text))
         usage = self.result.usage
@@ -189,6 +199,7 @@ class GenerationRequest(ClientRequest[pb.Result]):
                 self._prefill_began_at, self._first_token_at = self._placed_at, now
                 metrics.FIRST_TOKEN.labels(self.model).observe(now - self.arrived_at)
             if not self.generated_tokens:
+                self.first_token_at = now
                 self.timeline.enter(timeline.DECODE, worker)
             self._last_token_at = now
             self.generated_tokens += len(ids)

@@ -13,6 +13,7 @@ from layaway.router.fleet.worker import Loss, WorkerHandle
 from layaway.router.kv.prefix_index import PrefixIndex
 from layaway.router.kv.sessions import Sessions
 from layaway.router.requests import timeline
+from layaway.router.requests.accounts import Accounts
 from layaway.router.requests.classification import RequestClassifier
 from layaway.router.requests.client_request import AnyRequest, ClientRequest, Response
 from layaway.router.requests.history import History
@@ -54,6 +55,7 @@ class RequestLoop:
         classifier: RequestClassifier,
         index: PrefixIndex,
         sessions: Sessions,
+        accounts: Accounts,
         worker_wait: float,
     ) -> None:
         self.history = History()
@@ -62,6 +64,7 @@ class RequestLoop:
         self._classifier = classifier
         self._index = index
         self._sessions = sessions
+        self._accounts = accounts
         self._interruptions = Interruptions(scheduler)
         self._worker_wait = worker_wait
         fleet.subscribe(_note_activations)
@@ -71,7 +74,7 @@ class RequestLoop:
 
         A pause, a move, a refusal and the loss of a worker all lead back to the queue.
         """
-        with request.record(self.history):
+        with request.record(self.history), self._accounts.admitted(request):
             await self._classifier.classify(request)
             request.timeline.set_model(request.model)
             while True:

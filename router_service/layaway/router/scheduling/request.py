@@ -6,6 +6,7 @@ from enum import Enum
 from typing import TYPE_CHECKING, NamedTuple
 from uuid import uuid4
 
+from layaway.router.scheduling.share import Share
 from layaway.shared.errors import LayawayError, Overloaded
 from layaway.shared.prefix_hashes import PrefixHash
 
@@ -40,6 +41,10 @@ class Request:
     callers_id: str = ""
     """It may repeat, as across a batch. Only workers too old to report `id` are matched by it."""
 
+    share: Share = field(default_factory=Share)
+    max_slots: int | None = None
+    """The most slots that its key may hold."""
+
     # What it asks for.
     model: str
     needs: frozenset[str] = frozenset()
@@ -69,6 +74,8 @@ class Request:
     """Where its KV was left when it was last interrupted."""
     earlier_tokens: int = 0
     """What they wrote of its reply."""
+    first_cached_tokens: int = 0
+    """How much of its prompt its first worker was thought to have."""
     failovers: int = 0
     pauses: int = 0
     moves: int = 0
@@ -77,6 +84,8 @@ class Request:
 
     # Its present attempt.
     queued_at: float = 0
+    placed_at: float = 0
+    first_token_at: float = 0
     turn: int = 0
     placement: "Placement | None" = None
     error: LayawayError | None = None
@@ -94,6 +103,16 @@ class Request:
     def under_way(self) -> bool:
         """A worker has had it, so it is neither classified again nor refused for overload."""
         return bool(self.lost_on or self.pauses or self.moves)
+
+    @property
+    def is_new(self) -> bool:
+        """No worker has seen it, so a full queue may refuse it."""
+        return not (self.under_way or self.refusals)
+
+    @property
+    def keeps_slot(self) -> bool:
+        """For a request that has been placed: it has a slot, and isn't about to give it up."""
+        return self.needs_slot and self.interruption is not Interruption.PAUSE
 
     @property
     def written_tokens(self) -> int:

@@ -1,23 +1,22 @@
 """The router's queue. A request waits here, tied to no worker, until its best one has a slot."""
 
-import bisect
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cache
 from random import Random
 
 from layaway.router.scheduling.cost_model import CacheHit, Placement, estimates
+from layaway.router.scheduling.fairness import Fairness, Standings, StandingsOf, should_hold_back
 from layaway.router.scheduling.filters import check_possible, screen
 from layaway.router.scheduling.policies import Policy, soonest_ready
+from layaway.router.scheduling.preemption import Preemption
+from layaway.router.scheduling.queue import RequestQueue, Wake
 from layaway.router.scheduling.request import Request
+from layaway.router.scheduling.share import Share
 from layaway.router.scheduling.view import WorkerView
 from layaway.shared.errors import LayawayError, Overloaded
 
-# A request queues as if it had arrived later, by so many seconds for each of its tokens. A shorter
-# one can overtake it only within that time, so nothing starves.
-_HANDICAP_PER_TOKEN = 0.1
-_MAX_HANDICAP = 60.0
-_PREFILL_WEIGHT = 0.1
 # These bound the cost of a decision whatever the size of the fleet and of the queue.
 _SAMPLE = 32
 _SAMPLED_CACHE_HITS = 4
@@ -47,8 +46,12 @@ class Scheduler:
         self._max_queue = max_queue
         self._clock = clock
         self._random = random
-        self._queue: list[Request] = []
-        self._wakers: dict[Request, Callable[[], None]] = {}
+        self._queue = RequestQueue()
+        self._fairness = Fairness(workers)
+        self._preemption = Preemption(clock)
+        self._claims = self._preemption.claims
+        self._slots_held: Counter[str] = Counter()
+        """By tenant."""
         self._turns: Counter[str] = Counter()
 
     @property
@@ -71,40 +74,34 @@ class Scheduler:
         by_length = (estimates(request, workers, hits, {}, length) for length in lengths)
         return len({min(options, key=lambda each: each.cost).worker for options in by_length}) > 1
 
-    def submit(self, request: Request, wake: Callable[[], None]) -> None:
+    def submit(self, request: Request, wake: Wake) -> None:
         """Calls `wake` once the request has its `placement` or `error`. `release` must follow."""
         request.begin_attempt(self._clock(), self._turns[request.model])
         placement = self.preview(request)
         if placement and request.needs_slot:
             self._turns[request.model] += 1
-        behind_others = bool(self._queue) and request.needs_slot
-        if placement and not behind_others and placement.worker.has_room(request):
+        must_wait = request.needs_slot and (self._queue or self._at_max_slots(request))
+        if placement and not must_wait and _can_take(placement.worker, request, self._standings):
             self._place(request, placement)
             wake()
             return
 
-        self._wakers[request] = wake
-        bisect.insort(self._queue, request, key=_priority)
-        if behind_others:
-            self.advance()
-        is_new = not (request.under_way or request.refusals)
-        if is_new and len(self._queue) > self._max_queue and request in self._wakers:
-            self._dequeue(request)
-            raise Overloaded(
-                f"{self._max_queue} requests are waiting, the limit (max_queue)",
-                retry_after=min(30, max(0.1, placement.chosen.wait)) if placement else 1,
-            )
+        self._queue.add(request, wake)
+        self.advance()
+        is_waiting = request in self._queue and request not in self._claims
+        if is_waiting and request.is_new and len(self._queue) - len(self._claims) > self._max_queue:
+            self._refuse_one(request, placement.chosen.wait if placement else 1)
 
     def reorder(self) -> None:
         """Call it when a waiting request's expected length has changed."""
-        self._queue.sort(key=_priority)
+        self._queue.reorder()
 
     def release(self, request: Request) -> None:
         """Gives up the request's slot, or its place in the queue."""
         if placement := request.placement:
             request.placement = None
             self._vacate(placement.worker, request)
-        elif request in self._wakers:
+        elif request in self._queue:
             self._dequeue(request)
 
     @contextmanager
@@ -117,14 +114,27 @@ class Scheduler:
         finally:
             self._vacate(worker, request)
 
+    def observe(self, worker: WorkerView) -> None:
+        """Call it whenever a worker has changed."""
+        now = self._clock()
+        self._fairness.charge(worker, now)
+        for model in worker.replicas:
+            self._fairness.note_waiting(model, self._waiting_shares, now)
+            waiting = worker.waiting_shares(model)
+            if any(waiting - {request.share} for request in worker.requests):
+                self._preemption.make_way(worker, model, self._standings(model))
+        self.advance()
+
     def advance(self) -> None:
-        """Places the waiting requests that can go. Call it whenever a worker has changed."""
+        """Places the waiting requests that can go, and pauses replies for those that should."""
+        self._settle_claims()
+        standings = cache(self._standings)
         backlog: defaultdict[WorkerView, float] = defaultdict(float)
         # Requests in one lane compete for the same workers, and never hold up another lane.
-        lookahead: dict[tuple[str, str, str, bool], int] = {}
-        for request in list(self._queue):
-            lane = (request.model, request.device, request.preferred, request.on_last_try)
-            if lookahead.get(lane) == 0:
+        lookahead: dict[tuple[str, str, str, bool, bool], int] = {}
+        for request in self._queue.in_order(standings):
+            lane = _lane(request)
+            if lookahead.get(lane) == 0 or request in self._claims or self._at_max_slots(request):
                 continue
             try:
                 placement = self._decide(request, request.turn, backlog)
@@ -132,16 +142,65 @@ class Scheduler:
                 request.error = error
                 self._dequeue(request)()
                 continue
-            if placement and placement.worker.has_room(request):
-                self._place(request, placement)
-                self._dequeue(request)()
+            if placement and self._take_slot(request, placement, standings):
+                standings.cache_clear()
                 continue
             if placement:
                 slots = placement.worker.replicas[request.model].slots
                 chosen = placement.chosen
                 backlog[placement.worker] += chosen.prefill + chosen.decode / slots
-            any_room = self._any_room(request)
+            any_room = self._any_room(request, standings)
             lookahead[lane] = lookahead.get(lane, _LOOKAHEAD) - 1 if any_room else 0
+
+    def _take_slot(self, request: Request, placement: Placement, standings: StandingsOf) -> bool:
+        """Places the request, or has a reply paused for it. False if it must go on waiting."""
+        if _can_take(placement.worker, request, standings):
+            self._place(request, placement)
+            self._dequeue(request)()
+            return True
+        running = (each for option in placement.options for each in option.worker.requests)
+        return any(each.share != request.share for each in running) and self._preemption.claim_slot(
+            request, placement, standings(request.model)
+        )
+
+    def _settle_claims(self) -> None:
+        """A freed slot goes to the request that it was freed for. If that request chose afresh, it
+        might wait for another worker, and the pause would have been for nothing."""
+        for request, placement in self._preemption.settled_claims():
+            worker = placement.worker
+            if screen(request, [worker], self._clock()).eligible and worker.has_room(request):
+                self._place(request, placement)
+                self._dequeue(request)()
+
+    def _at_max_slots(self, request: Request) -> bool:
+        if not (request.max_slots and request.needs_slot):
+            return False
+        tenant = request.share.tenant
+        claimed = sum(each.share.tenant == tenant for each in self._claims)
+        return self._slots_held[tenant] + claimed >= request.max_slots
+
+    def _standings(self, model: str) -> Standings:
+        promised = (request.share for request in self._claims if request.model == model)
+        return self._fairness.standings(model, promised)
+
+    def _waiting_shares(self, model: str) -> set[Share]:
+        """Those that would take any free slot, if there are such. One that waits for a device of
+        its choice, or for its own limit, isn't behind because of the others."""
+        queued = [request for request in self._queue if request.model == model]
+        free = (it for it in queued if not (it.device or it.preferred or self._at_max_slots(it)))
+        return {request.share for request in free} or {request.share for request in queued}
+
+    def _refuse_one(self, newcomer: Request, wait: float) -> None:
+        refused = self._queue.to_refuse(newcomer, exempt=self._claims)
+        wake = self._dequeue(refused)
+        error = Overloaded(
+            f"{self._max_queue} requests are waiting, the limit (max_queue)",
+            retry_after=min(30, max(0.1, wait)),
+        )
+        if refused is newcomer:
+            raise error
+        refused.error = error
+        wake()
 
     def _decide(
         self, request: Request, turn: int, backlog: Mapping[WorkerView, float]
@@ -179,40 +238,44 @@ class Scheduler:
         sample = self._random.sample(self._workers, _SAMPLE)
         return list(dict.fromkeys([*best[:_SAMPLED_CACHE_HITS], *sample]))
 
-    def _any_room(self, request: Request) -> bool:
+    def _any_room(self, request: Request, standings: StandingsOf) -> bool:
         return any(
             request.model in worker.replicas
             and not worker.unavailable
             and (not request.device or worker.answers_to(request.device))
-            and worker.has_room(request)
+            and _can_take(worker, request, standings)
             for worker in self._workers
         )
 
-    def _dequeue(self, request: Request) -> Callable[[], None]:
-        """Returns its `wake`."""
-        self._queue.remove(request)
-        return self._wakers.pop(request)
+    def _dequeue(self, request: Request) -> Wake:
+        self._claims.pop(request, None)
+        return self._queue.remove(request)
 
     def _place(self, request: Request, placement: Placement) -> None:
         if request.needs_slot:
             self.policy.commit(request, placement.chosen, placement.options, self._clock())
-        request.placement = placement
+        if not request.under_way:
+            request.first_cached_tokens = placement.chosen.cached_tokens
+        request.placement, request.placed_at = placement, self._clock()
         request.prefill_tokens = max(0, request.prompt_tokens - placement.chosen.cached_tokens)
         self._occupy(placement.worker, request)
 
     def _occupy(self, worker: WorkerView, request: Request) -> None:
         self.in_flight += 1
+        self._slots_held[request.share.tenant] += request.needs_slot
         worker.requests.append(request)
 
     def _vacate(self, worker: WorkerView, request: Request) -> None:
         self.in_flight -= 1
+        self._slots_held[request.share.tenant] -= request.needs_slot
         worker.remove(request, self._clock())
         self.advance()
 
 
-def _priority(request: Request) -> float:
-    """The lowest goes first. A reply that was under way goes back to the front."""
-    if request.lost_on:
-        return float("-inf")
-    size = request.expected_tokens + request.prompt_tokens * _PREFILL_WEIGHT
-    return request.queued_at + min(_MAX_HANDICAP, size * _HANDICAP_PER_TOKEN)
+def _can_take(worker: WorkerView, request: Request, standings: StandingsOf) -> bool:
+    return worker.has_room(request) and not should_hold_back(request, worker, standings)
+
+
+def _lane(request: Request) -> tuple[str, str, str, bool, bool]:
+    place = request.model, request.device, request.preferred
+    return *place, request.on_last_try, request.share.background

@@ -3,10 +3,12 @@
 from collections import defaultdict, deque
 from collections.abc import MutableMapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from cachetools import TTLCache
 
 from layaway.router.scheduling.request import DEFAULT_EXPECTED_TOKENS, Load, Request, tokens_left
+from layaway.router.scheduling.share import Share, read_share
 from layaway.shared.matching import device_matches
 from layaway.v1.worker_pb2 import Work
 
@@ -50,12 +52,25 @@ class Replica:
     """Its unfinished requests, from every router."""
 
 
+class ListedWork(NamedTuple):
+    """An unfinished request in a worker's status, whose share is known."""
+
+    id: str
+    share: Share
+    work: Work
+    foreign: bool
+    """Another router sent it."""
+    ended: bool
+    """This router sent it, and has seen it end or pause since."""
+
+
 @dataclass(slots=True)
 class ReplicaStats:
     """What this router has worked out about a replica."""
 
     others: tuple[Load, ...] = ()
     """The work of other routers and callers."""
+    listed: tuple[ListedWork, ...] = ()
     avoid_until: float = 0
     """Set after a failed activation."""
     load_failure: str = ""
@@ -103,7 +118,7 @@ class WorkerView:
         for model in self.stats.keys() - replicas.keys():
             del self.stats[model]
         for model, replica in replicas.items():
-            others = []
+            others, listed = [], []
             for work in replica.work:
                 if request := running.get(key := work.call_id or work.request_id):
                     request.prefill_tokens = min(request.prefill_tokens, work.prefill_tokens)
@@ -111,10 +126,20 @@ class WorkerView:
                     expected = work.expected_tokens or DEFAULT_EXPECTED_TOKENS
                     left = tokens_left(expected, work.generated_tokens)
                     others.append(Load(work.prefill_tokens, left))
-            self.stats[model].others = tuple(others)
+                if share := request.share if request else read_share(work.share):
+                    gone = not request and key in ended
+                    listed.append(ListedWork(key, share, work, not (request or gone), gone))
+            self.stats[model].others, self.stats[model].listed = tuple(others), tuple(listed)
 
     def loads(self, model: str) -> list[Load]:
         return [*self.stats[model].others, *(each.load for each in self._in_slots(model))]
+
+    def waiting_shares(self, model: str) -> set[Share]:
+        """Those in the worker's own queue, which forms when several routers fill its slots."""
+        listed = self.stats[model].listed
+        if sum(each.work.running for each in listed) < self.replicas[model].slots:
+            return set()
+        return {each.share for each in listed if not (each.work.running or each.ended)}
 
     @property
     def in_flight(self) -> int:

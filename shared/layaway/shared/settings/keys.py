@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, Field, PositiveInt
+from pydantic import AfterValidator, Field
 
 from layaway.shared.settings.base import Group
 
@@ -11,6 +11,7 @@ OPERATOR = "operator"
 """The name that the operator's key goes by."""
 MIN_WEIGHT = 0.01
 MAX_WEIGHT = 1000
+_MAX_COUNT = 10**12
 
 
 class KeyTerms(Group):
@@ -19,8 +20,8 @@ class KeyTerms(Group):
     weight: float = Field(default=1, ge=MIN_WEIGHT, le=MAX_WEIGHT)
     """Busy keys share the workers in proportion to their weights."""
     priority: Literal["interactive", "background"] = "interactive"
-    max_slots: PositiveInt | None = None
-    tokens_per_minute: PositiveInt | None = None
+    max_slots: int | None = Field(default=None, ge=1, le=_MAX_COUNT)
+    tokens_per_minute: int | None = Field(default=None, ge=1, le=_MAX_COUNT)
 
 
 class KeySettings(KeyTerms):

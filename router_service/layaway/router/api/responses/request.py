@@ -125,7 +125,7 @@ class ResponsesBody(GenerationBody, TemplateFields):
             "metadata": self.metadata,
             "prompt_cache_key": self.prompt_cache_key or None,
             "truncation": "disabled",
-            "service_tier": "default",
+            "service_tier": "flex" if self.service_tier == "flex" else "default",
             "store": False,
             "background": False,
             "previous_response_id": None,

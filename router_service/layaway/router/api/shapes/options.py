@@ -145,6 +145,8 @@ class GenerationBody(Body):
     prompt_cache_key: str = ""
     cache_salt: str = ""
     cache_prompt: bool = True
+    service_tier: Any = None
+    """Only "flex" means anything here."""
 
     def to_request(self, top_logprobs: int | None) -> pb.GenerateRequest:
         """The request without its prompt. `top_logprobs` is None for no logprobs at all."""
@@ -160,6 +162,7 @@ class GenerationBody(Body):
             constraint=self._constraint(),
             session=self.session,
             device=self.device,
+            background=self.service_tier == "flex",
             prompt_cache_key=self.prompt_cache_key,
             cache_salt=self.cache_salt if self.cache_prompt else uuid.uuid4().hex,
         )
