@@ -5,6 +5,7 @@ router:
     # A rule with a class makes them ask the scorer about every request that names no model.
     rules: [{class: code, model: script}]
     dns_interval: 0.5
+    metrics_by_key: true
 scorer:
   drainDelaySeconds: 4
   settings: {laya: /models/laya}
@@ -31,6 +32,8 @@ workers:
       requests: {cpu: 500m}
     volumes: *volumes
     volumeMounts: *mounts
+auth:
+  keys: {nightly: {priority: background}}
 cache: {size: 1Gi}
 tls: {existingSecret: tls}
 monitoring:

@@ -8,6 +8,7 @@ import tomllib
 import pytest
 
 from layaway.shared.settings import Settings
+from layaway.shared.settings.loading import load_settings
 from tests.deploy.rig import tools
 from tests.deploy.rig.cluster import REGISTRY, render, selects
 from tests.deploy.rig.pods import decoded
@@ -99,6 +100,8 @@ def test_the_longest_names_still_install(cluster):
         ({"router": {"replica": 2}}, "replica"),
         ({"router": {"settings": {"polcy": "laya"}}}, "polcy"),
         ({"router": {"settings": {"api_key": "in a ConfigMap"}}}, "api_key"),
+        ({"auth": {"keys": {"a": {"key": "in a ConfigMap"}}}}, "key"),
+        ({"auth": {"enabled": False, "keys": {"a": {}}}}, "auth.keys needs auth.enabled"),
         ({"scorer": {"settings": {"laya": False}}}, "laya"),
         ({"workers": [POOL | {"device": "gpu"}]}, "device"),
         ({"workers": [POOL | {"models": {}}]}, "models"),
@@ -159,7 +162,7 @@ def test_the_schema_allows_every_setting_that_the_chart_does_not_set_itself():
     keys = {field.alias or name for name, field in Settings.model_fields.items()}
     the_charts_own = {
         *("host", "grpc_port", "http_port", "drain_delay", "drain_timeout"),
-        *("api_key", "operator_key", "service_key"),
+        *("api_key", "keys", "operator_key", "service_key"),
         *("tls_cert", "tls_key", "tls_ca", "tls_server_name"),
         *("name", "device", "models", "state_dir"),
     }
@@ -227,6 +230,23 @@ def test_a_pool_gets_its_devices_image_and_its_own_zeros(full):
     assert full["Deployment", "layaway-worker-integrated"]["spec"]["replicas"] == 0
     assert gpu["strategy"]["rollingUpdate"]["maxSurge"] == 0
     assert "replicas" not in gpu, "an upgrade would undo the autoscaler's choice"
+
+
+def test_named_keys_reach_the_routers_with_their_terms_and_secrets(tmp_path):
+    keys = {"chat-app": {"weight": 0.5, "tokens_per_minute": 2_000_000}, "editor": {}}
+    objects = render("--set-json", f"auth.keys={json.dumps(keys)}")
+    secret = decoded(objects["Secret", "layaway-keys"])
+    variables = {
+        each["name"]: secret[each["valueFrom"]["secretKeyRef"]["key"]]
+        for each in container_of(objects, "layaway-router")["env"]
+        if "valueFrom" in each
+    }
+    config = tmp_path / "layaway.toml"
+    config.write_text(objects["ConfigMap", "layaway-router"]["data"]["layaway.toml"])
+    tables = load_settings(config=config, environment=variables).keys
+    assert {name: table.model_dump(exclude_unset=True) for name, table in tables.items()} == {
+        name: terms | {"key": secret[f"key-{name}"]} for name, terms in keys.items()
+    }
 
 
 def test_each_service_is_given_only_the_secrets_that_it_needs(full):

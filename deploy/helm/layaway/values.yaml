@@ -13,6 +13,7 @@ host: 0.0.0.0
 
 router:
   replicas: 2
+  # `metrics_by_key: true` fills the dashboard's panels for keys. Whoever can scrape then sees their names.
   settings: {}
   service:
     type: ClusterIP
@@ -92,6 +93,9 @@ auth:
   # A Secret with api-keys (separated by commas), operator-key and service-key. When empty, the
   # chart makes one with random keys, and keeps them through upgrades.
   existingSecret: ""
+  # Named keys, each with any of weight, priority, max_slots and tokens_per_minute, such as
+  # `nightly: {priority: background}`. The key itself is key-NAME in that Secret.
+  keys: {}
 
 tls:
   # A Secret with tls.crt and tls.key, and ca.crt if mutual. TLS is off when empty.

@@ -134,6 +134,9 @@ volumes:
 {{- $keys := dict "LAYAWAY_SERVICE_KEY" "service-key" }}
 {{- if $router }}
 {{- $keys = merge $keys (dict "LAYAWAY_API_KEY" "api-keys" "LAYAWAY_OPERATOR_KEY" "operator-key") }}
+{{- range $name, $_ := $all.auth.keys }}
+{{- $keys = set $keys (print "LAYAWAY_KEY_" ($name | replace "-" "_" | upper)) (print "key-" $name) }}
+{{- end }}
 {{- end }}
 {{- range $variable, $key := $keys }}
 - name: {{ $variable }}

@@ -6,7 +6,11 @@ kind: Secret
 metadata:
   {{- include "layaway.metadata" (dict "root" . "name" $name) | nindent 2 }}
 data:
-  {{- range list "api-keys" "operator-key" "service-key" }}
+  {{- $entries := list "api-keys" "operator-key" "service-key" }}
+  {{- range $key, $_ := .Values.auth.keys }}
+  {{- $entries = append $entries (print "key-" $key) }}
+  {{- end }}
+  {{- range $entries }}
   {{ . }}: {{ get $kept . | default (randAlphaNum 40 | b64enc) | quote }}
   {{- end }}
 {{- end }}
