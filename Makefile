@@ -29,7 +29,7 @@ demo: .venv/runnable ## Start two workers and show where a few prompts go
 	$(BIN)/python scripts/demo.py
 
 test: .venv/installed ## Run the tests
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 protos: .venv/installed ## Regenerate the code from the .proto files
 	$(call PROTOC,protos)

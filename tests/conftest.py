@@ -12,6 +12,15 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """`make test` runs two files at a time. Those with a trained model take turns at the cores."""
+    trained = {item.path for item in items if "smol" in item.fixturenames}
+    for item in items:
+        group = "trained" if item.path in trained else f"{item.path.parent.name}-{item.path.stem}"
+        item.add_marker(pytest.mark.xdist_group(group))
+
+
 @pytest.fixture(scope="session")
 def smol():
     """The path of SmolLM2-135M-Instruct as Q8_0. The first run downloads and converts it."""

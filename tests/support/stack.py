@@ -6,8 +6,10 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from contextlib import suppress
+from itertools import cycle, islice
 from pathlib import Path
 
 import grpc
@@ -20,12 +22,25 @@ ROOT = Path(__file__).parents[2]
 LAYAWAY = str(Path(sys.executable).with_name("layaway"))
 
 
+def _ports():
+    """Below those that the kernel hands out, and apart from those of the other test process.
+
+    So nothing else takes a port between the check that it is free and a server's start.
+    """
+    process = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    ours = range(12_000 + process % 8, 32_000, 8)
+    for port in islice(cycle(ours), os.getpid() * 97 % len(ours), None):
+        with suppress(OSError):
+            socket.create_server(("127.0.0.1", port)).close()
+            yield port
+
+
+_FREE_PORTS, _TAKING_PORTS = _ports(), threading.Lock()
+
+
 def free_ports(count):
-    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    ports = [each.getsockname()[1] for each in sockets]
-    for each in sockets:
-        each.close()
-    return ports
+    with _TAKING_PORTS:
+        return list(islice(_FREE_PORTS, count))
 
 
 def wait_until(condition, timeout=60, what="the condition"):
