@@ -82,11 +82,9 @@ def list_devices() -> list[Device]:
 
 
 def find_device(spec: str, threads: int | None = None) -> Device:
-    """`threads` is held to the core budget, and defaults to the compute cores within it."""
     spec = spec.lower()
     cores = pinned_cores(spec)
-    budget = min(core_budget(), len(cores)) if cores else core_budget()
-    threads = min(threads or compute_cores(), budget)
+    threads = compute_threads(threads, cores)
     found = {device.name: device for device in _found()}
     if spec == "cpu" or cores:
         return Device(spec, found["cpu"].description, "cpu", _free_host_bytes(), threads)
@@ -107,6 +105,12 @@ def find_device(spec: str, threads: int | None = None) -> Device:
         threads=threads,
         handles=tuple(card.handle for card in cards),
     )
+
+
+def compute_threads(wanted: int | None, cores: list[int] | None = None) -> int:
+    """Held to the core budget. The default is the compute cores within it."""
+    budget = min(core_budget(), len(cores)) if cores else core_budget()
+    return min(wanted or compute_cores(), budget)
 
 
 def describe_build() -> str:

@@ -1,0 +1,42 @@
+"""Sets how a worker's compute threads wait, and on which cores they run."""
+
+import os
+
+import psutil
+
+from layaway.shared.cores import allowed_cores, pinned_cores
+from layaway.shared.settings import Settings
+from layaway.worker.devices import compute_threads, list_devices
+from layaway.worker.native.build import installed_build
+
+
+def prepare_threads(settings: Settings) -> None:
+    """Native libraries read these settings as they load, so they are imported after this."""
+    os.environ["OPENBLAS_NUM_THREADS"] = os.environ["RAYON_NUM_THREADS"] = "1"
+    if settings.share_cores:
+        os.environ["OMP_WAIT_POLICY"] = "passive"
+    if not hasattr(os, "sched_setaffinity"):
+        return
+    spec = settings.devices[0].lower() if settings.devices else installed_build().backend
+    cores = pinned_cores(spec) or allowed_cores()
+    os.sched_setaffinity(0, cores)
+    if spec.startswith("cpu") and not settings.share_cores and _fills(cores, settings.threads):
+        _bind_compute_threads(cores)
+
+
+def _fills(cores: list[int], threads: int | None) -> bool:
+    physical = psutil.cpu_count(logical=False) or len(cores)
+    return compute_threads(threads, cores) >= min(len(cores), physical) > 1
+
+
+def _bind_compute_threads(cores: list[int]) -> None:
+    """Gives each compute thread a core that no other compute thread can run on.
+
+    When other work needs a core and none is free, Linux may put two compute threads together. One
+    then spins while it keeps the other from running, hundreds of times in each step.
+    """
+    os.environ.setdefault("OMP_PROC_BIND", "true")
+    os.environ.setdefault("OMP_PLACES", "cores")
+    # As OpenMP loads, it binds this thread to the first core, and new threads would inherit that.
+    list_devices()
+    os.sched_setaffinity(0, cores)
