@@ -1,13 +1,15 @@
 """What parsing a request may cost is bounded, and is spent only on a caller with a key."""
 
+import json
 from contextlib import suppress
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from layaway.router.api.http.bodies import Body
 from layaway.shared.errors import InvalidArgument
-from layaway.shared.limits import MESSAGE_FIELDS
+from layaway.shared.limits import MESSAGE_FIELDS, TOKEN_IDS
 from layaway.shared.runtime.parsing import parse
 from layaway.v1 import generation_pb2 as pb
 from tests.support.calls import refused
@@ -65,3 +67,34 @@ def test_any_bytes_are_parsed_as_protobuf_would_or_refused(tail):
     with suppress(InvalidArgument):
         parsed = parse(PADDING + tail, pb.GenerateRequest.FromString)
         assert parsed.ByteSize() == pb.GenerateRequest.FromString(PADDING + tail).ByteSize()
+
+
+def test_a_list_of_too_many_ids_is_refused_unparsed():
+    def deserialize(data):
+        assert not data, "the message was parsed"
+        return pb.GenerateRequest()
+
+    request = pb.GenerateRequest(params={"allowed_token_ids": [300] * TOKEN_IDS})
+    assert parse(request.SerializeToString(), pb.GenerateRequest.FromString) == request
+    request.params.allowed_token_ids.append(1)
+    with pytest.raises(InvalidArgument, match=f"allowed_token_ids has {TOKEN_IDS + 1} entries"):
+        parse(request.SerializeToString(), deserialize)
+
+
+@pytest.mark.parametrize("entry", ['"\\\\"', '"[\\"{"', "[]", "{}"])
+def test_a_body_may_have_exactly_the_limit_of_entries(entry):
+    def body(entries):  # The object, its key and the array are three of them.
+        return f'{{"a": [{",".join([entry] * (entries - 3))}]}}'.encode()
+
+    assert len(json.loads(body(4))["a"]) == 1
+    Body.parse(body(MESSAGE_FIELDS))
+    with pytest.raises(InvalidArgument, match="too many strings"):
+        Body.parse(body(MESSAGE_FIELDS + 1))
+
+
+def test_a_flood_of_numbers_in_a_tool_call_is_refused(fleet):
+    call = {"type": "tool_use", "id": "c", "name": "f", "input": {"a": [[1] * MESSAGE_FIELDS]}}
+    body = {"model": "script", "messages": [{"role": "assistant", "content": [call]}]}
+    refusal = http(fleet.router, "POST", "/v1/messages/count_tokens", bearer(USER), json=body)
+    assert refusal.status_code == 400
+    assert f"entries or more; the limit is {MESSAGE_FIELDS}" in refusal.json()["error"]["message"]

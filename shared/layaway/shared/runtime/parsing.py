@@ -1,22 +1,23 @@
-"""Parses a request, after checking that it doesn't have too many fields.
+"""Parses a request, after checking that it doesn't have too many fields or ids.
 
 An empty entry takes two bytes on the wire and over a hundred in memory, so the limit on a
-message's bytes doesn't bound what parsing it costs.
+message's bytes doesn't bound what parsing it costs. And no other thread runs while protobuf parses.
 """
 
 from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import cast
 
-from google.protobuf.descriptor import Descriptor
+from google.protobuf.descriptor import Descriptor, FieldDescriptor
 from google.protobuf.message import DecodeError, Message
 
 from layaway.shared.errors import InvalidArgument
-from layaway.shared.limits import MESSAGE_FIELDS
+from layaway.shared.limits import MESSAGE_FIELDS, TOKEN_IDS, check_size
 
 _VARINT, _DELIMITED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}
 _LONGEST_VARINT = 10
+_CONTINUATION_BYTES = bytes(range(0x80, 0x100))
 
 
 def parse(data: bytes, deserialize: Callable[[bytes], Message]) -> Message:
@@ -50,9 +51,17 @@ def _fields(whole: memoryview, root: Descriptor) -> Iterator[int]:
                 inner = field.message_type if field else None
                 if inner and not inner.GetOptions().map_entry:
                     pending.append((data[at : at + size], inner))
+                elif size > TOKEN_IDS and field and field.type == FieldDescriptor.TYPE_UINT32:
+                    _check_ids(field.name, data[at : at + size])
                 at += size
             else:
                 at += _FIXED_BYTES.get(kind, 0)
+
+
+def _check_ids(field: str, packed: memoryview) -> None:
+    """Each varint has one byte that ends it."""
+    count = len(packed.tobytes().translate(None, _CONTINUATION_BYTES))
+    check_size(field, count, TOKEN_IDS, "entries")
 
 
 def _varint(data: memoryview, at: int) -> tuple[int, int]:

@@ -14,7 +14,7 @@ from layaway.v1 import generation_pb2 as pb
 
 async def create(call: Call) -> ASGIApp:
     body = await MessagesBody.load(call.body)
-    request, encoder = body.to_request(), MessageEncoder(body.max_tokens)
+    request, encoder = await call.convert(body.to_request), MessageEncoder(body.max_tokens)
     if body.stream:
         return StreamedResponse(call, encoder, request)
     async for _, event in generate(call, [request]):
@@ -24,7 +24,7 @@ async def create(call: Call) -> ASGIApp:
 
 async def count_tokens(call: Call) -> Response:
     body = await CountTokensBody.load(call.body)
-    request = pb.ApplyTemplateRequest(**body.to_prompt())
+    request = await call.convert(lambda: pb.ApplyTemplateRequest(**body.to_prompt()))
     prompt = await call.gateway.apply_template(request, call.caller)
     return json_response({"input_tokens": len(prompt.ids)})
 

@@ -6,21 +6,28 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
-from pydantic_core import ErrorDetails, from_json
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import ErrorDetails, PydanticKnownError, from_json
 
 from layaway.router.api.http.errors import BadRequest
 from layaway.shared import limits
-from layaway.shared.runtime.offload import offload_if_large
+from layaway.shared.runtime.offload import entries, offload_if_large
+
+
+def _one_by_one(ids: Any) -> Any:
+    """pydantic holds the GIL through a whole list, but not through a generator."""
+    if not isinstance(ids, list):
+        return ids
+    if len(ids) > limits.TOKEN_IDS:
+        sizes = {"max_length": limits.TOKEN_IDS, "actual_length": len(ids)}
+        raise PydanticKnownError("too_long", {"field_type": "List", **sizes})
+    return entries(ids)
+
 
 Int32 = Annotated[int, Field(ge=-(1 << 31), lt=1 << 31)]
 Count = Annotated[int, Field(ge=0, lt=1 << 31)]
 TokenId = Annotated[int, Field(ge=0, lt=1 << 31, strict=True)]
-TokenIds = Annotated[
-    list[TokenId],
-    Field(max_length=limits.TOKEN_IDS, fail_fast=True),
-    AfterValidator(lambda ids: ids),  # Python code after each list lets other threads run.
-]
+TokenIds = Annotated[list[TokenId], Field(fail_fast=True), BeforeValidator(_one_by_one)]
 Texts = Annotated[list[str], Field(fail_fast=True)]
 Inputs = (
     str
@@ -29,7 +36,7 @@ Inputs = (
 )
 """One text or list of tokens, or several."""
 
-_STRING_OR_OPENING = re.compile(rb'"[^"]*+"?|\{|\[')
+_FREE_FORM = "a schema, a tool call or another JSON value"
 _SURROGATE = re.compile(rb"\\(?:\\|u(?i:d[89ab]\w\w\\ud[c-f]\w\w|(d[89a-f][0-9a-f]{2})))")
 """An escaped backslash, a pair of surrogates, or a lone one, which alone fills the group."""
 
@@ -77,13 +84,20 @@ class Body(BaseModel):
 
 def split_inputs(inputs: Inputs, field: str) -> list[str | list[int]]:
     is_one = not inputs or isinstance(inputs, str) or isinstance(inputs[0], int)
-    entries: list[Any] = [inputs] if is_one else list(inputs)
-    if not all(entries):
+    given: list[Any] = [inputs] if is_one else list(inputs)
+    if not all(given):
         raise BadRequest(f"{field} is empty, or holds an empty entry", field)
-    return entries
+    return given
 
 
 def json_text(value: Any) -> str:
+    """No other thread runs while a value is encoded, so its entries are counted first."""
+    pending, count = [value], 0
+    while pending:
+        if isinstance(each := pending.pop(), dict | list):
+            count += len(each)
+            limits.check_size(_FREE_FORM, count, limits.MESSAGE_FIELDS, "entries or more")
+            pending += each.values() if isinstance(each, dict) else each
     return json.dumps(value, ensure_ascii=False)
 
 
@@ -102,7 +116,9 @@ def _check_entries(body: bytes) -> None:
     if len(body) <= limit:
         return
     unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
-    if any(count == limit for count, _ in enumerate(_STRING_OR_OPENING.finditer(unescaped))):
+    parts = unescaped.split(b'"', 2 * limit + 1)
+    openings = sum(outside.count(b"{") + outside.count(b"[") for outside in parts[::2])
+    if len(parts) // 2 + openings > limit:
         raise BadRequest(f"the body has too many strings, objects and arrays; the limit is {limit}")
 
 

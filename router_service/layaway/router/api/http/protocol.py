@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 from pydantic_core import to_json
@@ -13,8 +13,10 @@ from starlette.types import ASGIApp
 from layaway.router.api.http.errors import ErrorEncoder
 from layaway.router.requests.gateway import Gateway
 from layaway.shared.runtime.auth import Caller
+from layaway.shared.runtime.offload import offload_if_large
 
 Json = dict[str, Any]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +29,10 @@ class Call:
     body: bytes
     resources: AsyncExitStack
     """Closed once the response has been sent, or given up."""
+
+    async def convert(self, work: Callable[[], T]) -> T:
+        """Runs work that grows with the body: off the event loop, if the body is large."""
+        return await offload_if_large(len(self.body), work)
 
 
 Handler = Callable[[Call], Awaitable[ASGIApp]]

@@ -74,7 +74,8 @@ class NativeEncoder:
         self._routes: dict[int, Route] = {}
 
     async def respond(self, call: Call, prompts: Sequence[RawPrompt]) -> ASGIApp:
-        requests = self._body.to_requests(prompts, self._body.n_probs or None)
+        top_logprobs = self._body.n_probs or None
+        requests = await call.convert(lambda: self._body.to_requests(prompts, top_logprobs))
         if self._body.stream:
             return StreamedResponse(call, self, *requests)
         replies = await collect(call, *requests)

@@ -11,7 +11,7 @@ from layaway.router.api.http.protocol import Call, HttpProtocol, Json, json_resp
 from layaway.router.api.llama_server import completion
 from layaway.router.api.llama_server.errors import llama_server_error
 from layaway.router.api.shapes.messages import ChatInput
-from layaway.shared.runtime.offload import offload_if_large, slices
+from layaway.shared.runtime.offload import entries, slices
 from layaway.v1 import generation_pb2 as pb
 from layaway.v1.worker_pb2 import DescribeModelRequest
 
@@ -28,37 +28,42 @@ class DetokenizeBody(Body):
     model: str = ""
     tokens: TokenIds
 
+    def to_request(self) -> pb.DetokenizeRequest:
+        return pb.DetokenizeRequest(model=self.model, ids=entries(self.tokens))
+
 
 class TemplateBody(ChatInput):
     unsupported = {"chat_template": ("",)}
 
     model: str = ""
 
+    def to_request(self) -> pb.ApplyTemplateRequest:
+        return pb.ApplyTemplateRequest(
+            model=self.model,
+            messages=self.to_messages(),
+            tools=self.to_tools(),
+            add_generation_prompt=self.add_generation_prompt,
+            **self.to_template_options(),
+        )
+
 
 async def tokenize(call: Call) -> Response:
     body = await TokenizeBody.load(call.body)
     request = pb.TokenizeRequest(text=body.content, **body.model_dump(exclude={"content"}))
     answer = await call.gateway.tokenize(request, call.caller)
-    content = await offload_if_large(len(call.body), lambda: _tokens_json(answer))
+    content = await call.convert(lambda: _tokens_json(answer))
     return Response(content, media_type="application/json")
 
 
 async def detokenize(call: Call) -> Response:
     body = await DetokenizeBody.load(call.body)
-    request = pb.DetokenizeRequest(model=body.model, ids=body.tokens)
+    request = await call.convert(body.to_request)
     return json_response({"content": (await call.gateway.detokenize(request, call.caller)).text})
 
 
 async def apply_template(call: Call) -> Response:
     body = await TemplateBody.load(call.body)
-    request = pb.ApplyTemplateRequest(
-        model=body.model,
-        messages=body.to_messages(),
-        tools=body.to_tools(),
-        add_generation_prompt=body.add_generation_prompt,
-        **body.to_template_options(),
-    )
-    answer = await call.gateway.apply_template(request, call.caller)
+    answer = await call.gateway.apply_template(await call.convert(body.to_request), call.caller)
     return json_response({"prompt": answer.prompt})
 
 

@@ -42,7 +42,7 @@ class OllamaEncoder(ABC):
     def output(self, text: str, extras: Json) -> Json: ...
 
     async def respond(self, call: Call) -> ASGIApp:
-        if (request := self._body.to_request()) is None:
+        if (request := await call.convert(self._body.to_request)) is None:
             await check_model(call, self._body.model)
             return json_response(self._object() | {"done": True, "done_reason": "load"})
         if self._body.stream:

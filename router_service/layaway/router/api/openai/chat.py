@@ -22,25 +22,28 @@ class ChatBody(GenerationBody, ChatInput):
     logprobs: bool = False
     top_logprobs: Count = Field(0, validation_alias=AliasChoices("top_logprobs", "n_probs"))
 
+    def to_requests(self) -> list[pb.GenerateRequest]:
+        if not (self.add_generation_prompt or self.continue_final_message):
+            raise BadRequest(
+                "add_generation_prompt can be false only with continue_final_message",
+                "add_generation_prompt",
+            )
+        request = self.to_request(self.top_logprobs if self.logprobs or self.top_logprobs else None)
+        request.MergeFrom(
+            pb.GenerateRequest(
+                messages=self.to_messages(),
+                tools=self.to_tools(),
+                tool_choice=self.to_tool_choice(),
+                parallel_tool_calls=self.parallel_tool_calls,
+                **self.to_template_options(),
+            )
+        )
+        return self.choices(request)
+
 
 async def create(call: Call) -> ASGIApp:
     body = await ChatBody.load(call.body)
-    if not (body.add_generation_prompt or body.continue_final_message):
-        raise BadRequest(
-            "add_generation_prompt can be false only with continue_final_message",
-            "add_generation_prompt",
-        )
-    request = body.to_request(body.top_logprobs if body.logprobs or body.top_logprobs else None)
-    request.MergeFrom(
-        pb.GenerateRequest(
-            messages=body.to_messages(),
-            tools=body.to_tools(),
-            tool_choice=body.to_tool_choice(),
-            parallel_tool_calls=body.parallel_tool_calls,
-            **body.to_template_options(),
-        )
-    )
-    return await ChatEncoder(body).respond(call, body.choices(request))
+    return await ChatEncoder(body).respond(call, await call.convert(body.to_requests))
 
 
 class ChatEncoder(CompletionEncoder):

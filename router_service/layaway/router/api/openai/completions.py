@@ -49,7 +49,7 @@ class Echo:
 async def create(call: Call) -> ASGIApp:
     body = await CompletionBody.load(call.body)
     top_logprobs = None if body.logprobs is False else int(body.logprobs)
-    requests = body.to_requests(body.prompts(), top_logprobs)
+    requests = await call.convert(lambda: body.to_requests(body.prompts(), top_logprobs))
     echoes = await _echoes(call, requests, body.n) if body.echo else [Echo()] * len(requests)
     return await TextEncoder(body, echoes).respond(call, requests)
 

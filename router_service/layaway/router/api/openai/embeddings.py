@@ -10,7 +10,7 @@ from starlette.responses import Response
 from layaway.router.api.http.bodies import Body, Inputs, split_inputs
 from layaway.router.api.http.errors import BadRequest
 from layaway.router.api.http.protocol import Call, json_response, worker_header
-from layaway.shared.runtime.offload import offload_if_large
+from layaway.shared.runtime.offload import entries
 from layaway.v1 import generation_pb2 as pb
 
 
@@ -25,13 +25,16 @@ class EmbeddingBody(Body):
 
     def to_request(self) -> pb.EmbedRequest:
         given = split_inputs(self.input, "input")
-        inputs = (pb.Input(text=x) if isinstance(x, str) else pb.Input(token_ids=x) for x in given)
+        inputs = (
+            pb.Input(text=each) if isinstance(each, str) else pb.Input(token_ids=entries(each))
+            for each in given
+        )
         return pb.EmbedRequest(model=self.model, inputs=inputs, device=self.device)
 
 
 async def create(call: Call) -> Response:
     body = await EmbeddingBody.load(call.body)
-    request = await offload_if_large(len(call.body), body.to_request)
+    request = await call.convert(body.to_request)
     answer, worker = await call.gateway.embed(request, call.caller)
 
     width = len(answer.embeddings[0].values)

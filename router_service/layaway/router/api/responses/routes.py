@@ -12,7 +12,7 @@ from layaway.router.api.shapes.errors import error_object
 
 async def create(call: Call) -> ASGIApp:
     body = await ResponsesBody.load(call.body)
-    request = body.to_generate_request()
+    request = await call.convert(body.to_generate_request)
     if body.stream:
         return StreamedResponse(call, ResponseEncoder(body), request)
     response = ResponseBuilder(body)

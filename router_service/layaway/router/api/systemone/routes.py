@@ -39,6 +39,14 @@ class ScoreBody(Body):
     head_max_len: Count | None = None
     min_confidence: Threshold | dict[Bucket, Threshold] | None = None
 
+    def to_request(self, state: Any) -> pb.ScoreRequest:
+        return pb.ScoreRequest(
+            state=to_content(state),
+            questions=[question.to_question(name) for name, question in self.questions.items()],
+            max_tokens=self.max_len,
+            max_question_tokens=self.head_max_len,
+        )
+
 
 class SingleScoreBody(ScoreBody):
     state: Any
@@ -79,12 +87,7 @@ def _laya_statuses() -> Iterator[None]:
 
 
 async def _score(call: Call, body: ScoreBody, state: Any) -> dict[str, Any]:
-    request = pb.ScoreRequest(
-        state=to_content(state),
-        questions=[question.to_question(name) for name, question in body.questions.items()],
-        max_tokens=body.max_len,
-        max_question_tokens=body.head_max_len,
-    )
+    request = await call.convert(lambda: body.to_request(state))
     scored = await call.gateway.scorer.score(request, call.caller)
     _check_checkpoint(body.model, scored.model)
     answers = {}
