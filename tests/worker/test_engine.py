@@ -1,6 +1,12 @@
-"""What an engine does when its backend fails, or its cache is full, between two steps."""
+"""What an engine does when its backend fails, its cache is full, or a grammar is slow."""
 
-from layaway.shared.errors import Unavailable
+import re
+import threading
+
+import numpy as np
+import pytest
+
+from layaway.shared.errors import InvalidArgument, Unavailable
 from layaway.shared.settings.models import ModelSettings, SamplingDefaults
 from layaway.worker.api import wire
 from layaway.worker.engine.engine import LlmEngine
@@ -20,15 +26,17 @@ CONTEXT = 96
 BACKEND = ScriptedBackend(ModelSettings(**scripted(ctx=CONTEXT, settings={"kv_tokens": CONTEXT})))
 
 
-def engine_on(context, folder, speculator=None):
+def engine_on(context, folder, speculator=None, **options):
     store, speed = StateStore(folder, 0, 0), SpeedModel(1, 0.1, 0.1)
     return LlmEngine(
-        context, BACKEND.inspect(), store, speed, prefill_chunk=8, speculator=speculator
+        context, BACKEND.inspect(), store, speed, prefill_chunk=8, speculator=speculator, **options
     )
 
 
-def generation(token):
-    request = wire.read_request(chat(token_ids=[token], temperature=0), SamplingDefaults())
+def generation(token, **fields):
+    request = wire.read_request(
+        chat(token_ids=[token], temperature=0, **fields), SamplingDefaults()
+    )
     return GenerationJob(
         ReplyFactory(BACKEND.vocabulary).open(request, CONTEXT), CacheKey("", b"1" * 16)
     )
@@ -82,3 +90,77 @@ def test_a_preempted_reply_gives_back_its_room_in_the_draft_model(tmp_path):
     while not engine.totals.preemptions:
         assert engine.step()
     assert (later.sequence, its_drafts) == (None, [])
+
+
+class SlowGrammar:
+    """Holds the job's masks back until `release` is set."""
+
+    def __init__(self, folder, monkeypatch, **fields):
+        self.release, self.woken = threading.Event(), threading.Event()
+        self.engine = engine_on(BACKEND.activate(0), folder, wake=self.woken.set)
+        self.job, self.error = generation(97, **fields), None
+        prepare = self.job.reply.prepare
+
+        def slowly():
+            assert self.release.wait(30)
+            if self.error:
+                raise self.error
+            prepare()
+
+        monkeypatch.setattr(self.job.reply, "prepare", slowly)
+        self.engine.submit(self.job)
+
+    def finish(self):
+        self.release.set()
+        while not self.job.ended:
+            if not self.engine.step():
+                assert self.woken.wait(30)
+                self.woken.clear()
+
+
+@pytest.mark.parametrize("logprobs", [False, True])
+def test_a_slow_grammar_holds_up_only_its_own_reply(tmp_path, monkeypatch, logprobs):
+    fields = {"constraint": {"regex": "[a-z]{3} is [a-z]{3}"}, "logprobs": logprobs}
+    slow = SlowGrammar(tmp_path, monkeypatch, **fields)
+    other = generation(98, max_tokens=20, ignore_eos=True)
+    slow.engine.submit(other)
+    while slow.engine.step():
+        pass
+    assert (len(other.reply.tokens), len(slow.job.reply.tokens)) == (20, 1)
+
+    slow.finish()
+    usual = SlowGrammar(tmp_path, monkeypatch, **fields)
+    usual.finish()
+    assert slow.job.error is None
+    assert re.fullmatch(fields["constraint"]["regex"], slow.job.reply.whole().text)
+    assert slow.job.reply.tokens == usual.job.reply.tokens
+
+
+def test_a_grammar_that_fails_late_ends_its_reply_with_the_reason(tmp_path, monkeypatch):
+    slow = SlowGrammar(tmp_path, monkeypatch, constraint={"regex": "[a-z]{9}"})
+    slow.engine.step()
+    slow.error = InvalidArgument("too much work")
+    slow.finish()
+    assert (slow.job.error, slow.engine.fault) == (slow.error, None)
+    assert not slow.engine.admission.jobs
+
+
+def test_a_draft_is_cut_where_the_grammar_is_slow(tmp_path, monkeypatch):
+    slow = SlowGrammar(tmp_path, monkeypatch, constraint={"regex": "[a-z]{9}"})
+    rows = np.zeros((3, BACKEND.vocabulary.size), np.float32)
+    rows[:, 97] = 1
+    assert slow.job.consume(rows, [97, 97]) == 0
+    assert slow.job.reply.tokens == [97]
+    slow.release.set()
+
+
+def test_a_long_run_of_forced_tokens_is_taken_in_turns(tmp_path, monkeypatch):
+    monkeypatch.setattr("layaway.worker.engine.generation._GRAMMAR_SECONDS", 0)
+    slow = SlowGrammar(tmp_path, monkeypatch, constraint={"regex": "[a-z]x{40}"})
+    slow.release.set()
+    slow.engine.step()
+    slow.job.preparing.result()
+    slow.engine.step()
+    assert len(slow.job.reply.tokens) <= 3
+    slow.finish()
+    assert slow.job.reply.whole().text[1:] == "x" * 40

@@ -71,6 +71,7 @@ class LlmEngine:
         self._speed = speed
         self._speculator = speculator
         self._clock = clock
+        self._wake = wake
         splits = Capability.STREAMING in facts.capabilities
         self._sizer = StepSizer(speed, prefill_chunk)
         self._scheduler = StepScheduler(geometry, self._sizer, splits)
@@ -183,10 +184,13 @@ class LlmEngine:
         for job in started:
             if job.done:
                 self._finish(job)
+        prepared = [job for job in self.admission.running if job.preparing and job.preparing.done()]
+        for job in prepared:
+            self._conclude(job, _error_of(job.go_on))
         preemptions = self.totals.preemptions
         batch = self._schedule(others_stream or self.streaming)
         if not batch:
-            return bool(started) or self.totals.preemptions > preemptions
+            return bool(started or prepared) or self.totals.preemptions > preemptions
         self._drafts.add(batch)
         rows = self._run(batch)
         for scheduled in batch:
@@ -232,15 +236,11 @@ class LlmEngine:
         job = scheduled.job
         job.steps += 1
         job.computed += scheduled.count
-        error = None
-        if len(rows):
-            try:
-                job.computed += job.consume(rows, scheduled.draft)
-            except LayawayError as refusal:
-                error = refusal
-            except Exception as bug:
-                log.exception("a job failed")
-                error = Aborted(f"{type(bug).__name__} while sampling; see the worker's log")
+
+        def consume() -> None:
+            job.computed += job.consume(rows, scheduled.draft)
+
+        error = _error_of(consume) if len(rows) else None
         if scheduled.draft:
             self._drafts.settle(scheduled)
         self.admission.take_checkpoint(job)
@@ -248,8 +248,13 @@ class LlmEngine:
         if len(rows) and job.first_output_at is None:
             job.first_output_at = self._clock()
             self.urgent.append(job)
+        self._conclude(job, error)
+
+    def _conclude(self, job: EngineJob, error: LayawayError | None) -> None:
         if error:
             self._interrupt(job, error)
+        elif job.preparing:
+            job.preparing.add_done_callback(lambda _: self._wake())
         elif job.done:
             self._finish(job)
 
@@ -275,3 +280,15 @@ class LlmEngine:
         job.error, job.ended_at = error, self._clock()
         job.ended = True  # Set last, because the event loop reads these fields without a lock.
         self.urgent.append(job)
+
+
+def _error_of(sampling: Callable[[], None]) -> LayawayError | None:
+    """What goes wrong in one job's own work ends only that job."""
+    try:
+        sampling()
+    except LayawayError as refusal:
+        return refusal
+    except Exception as bug:
+        log.exception("a job failed")
+        return Aborted(f"{type(bug).__name__} while sampling; see the worker's log")
+    return None

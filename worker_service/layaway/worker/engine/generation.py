@@ -1,13 +1,20 @@
 """The job that generates a reply."""
 
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 
 from layaway.worker.backends.base import Rows
 from layaway.worker.engine.job import EngineJob
 from layaway.worker.kv_cache.conversation import CacheKey
 from layaway.worker.reply import Output, RunningReply
+
+_GRAMMAR_SECONDS = 0.01
+"""How long the device's thread waits for one reply's grammar in a step."""
+_GRAMMAR_THREADS = ThreadPoolExecutor(256, "grammar")
+"""A thread is started only when all the others are busy, so a slow grammar delays no other."""
 
 
 class GenerationJob(EngineJob):
@@ -30,7 +37,9 @@ class GenerationJob(EngineJob):
         self.known: Sequence[int] = ()
         """Replayed or forced tokens that need logits. They run as a draft that always holds."""
         self._final_hashes = final_hashes
-        self._commit_known()
+        while self._commit_one_known():
+            pass
+        reply.prepare()
 
     @property
     def done(self) -> bool:
@@ -47,10 +56,10 @@ class GenerationJob(EngineJob):
     def consume(self, rows: Rows, draft: Sequence[int]) -> int:
         # Each token is sampled as usual. The draft only decides whether the next row is valid, so
         # speculation can't change the distribution.
-        kept = 0
+        kept, deadline = 0, time.monotonic() + _GRAMMAR_SECONDS
         for row in rows:
             self._commit(row)
-            if kept == len(draft) or self.tokens[-1] != draft[kept]:
+            if kept == len(draft) or self.tokens[-1] != draft[kept] or not self._prepare(deadline):
                 break
             kept += 1
             if self.reply.finished:
@@ -58,15 +67,40 @@ class GenerationJob(EngineJob):
         if not self.known:
             self.drafted += len(draft)
             self.accepted += kept
-        self._commit_known()
+        self._commit_known(deadline)
         return kept
 
-    def _commit_known(self) -> None:
-        """Appends the replayed and forced tokens that need no logits to the next step's input."""
-        reply = self.reply
-        while (known := () if reply.finished else reply.known()) and not reply.needs_logits:
-            self._commit(None)
-        self.known = known
+    def go_on(self) -> None:
+        self._collect()
+        self._commit_known(time.monotonic() + _GRAMMAR_SECONDS)
+
+    def _prepare(self, deadline: float) -> bool:
+        """Whether the grammar is ready for the next token by the deadline."""
+        if not self.preparing and not self.reply.prepared:
+            self.preparing = _GRAMMAR_THREADS.submit(self.reply.prepare)
+            if wait([self.preparing], deadline - time.monotonic()).done:
+                self._collect()
+        return not self.preparing
+
+    def _collect(self) -> None:
+        """Raises the grammar's error, if it had one."""
+        done, self.preparing = self.preparing, None
+        if done:
+            done.result()
+
+    def _commit_known(self, deadline: float) -> None:
+        while self._prepare(deadline) and self._commit_one_known():
+            if time.monotonic() > deadline and not self.done:
+                # A long run of forced tokens goes on after the others' next step.
+                self.preparing = _GRAMMAR_THREADS.submit(self.reply.prepare)
+
+    def _commit_one_known(self) -> bool:
+        """Appends a replayed or forced token that needs no logits to the next step's input."""
+        self.known = self.reply.known()
+        if not self.known or self.reply.needs_logits:
+            return False
+        self._commit(None)
+        return True
 
     def _commit(self, logits: Rows | None) -> None:
         output = self.reply.advance(logits)

@@ -36,6 +36,8 @@ class EngineJob:
         self.snapshot: Snapshot | None = None
         """State to start from at its next admission."""
         self.fetching: Future[Snapshot | None] | None = None
+        self.preparing: Future[None] | None = None
+        """Slow work on another thread. The job sits out steps until `go_on` has taken it."""
         self.branch_points = BranchPoints()
         self.stops: list[int] = []
         """The lengths, ascending, at which its steps end so that a checkpoint can be taken."""
@@ -81,3 +83,7 @@ class EngineJob:
     def consume(self, rows: Rows, draft: Sequence[int]) -> int:
         """Takes a step's rows, which end with the draft's. Returns how much of the draft held."""
         return 0
+
+    def go_on(self) -> None:
+        """Called once `preparing` is done. It may start another."""
+        self.preparing = None

@@ -50,7 +50,7 @@ class StepScheduler:
 
     def schedule(self, running: Sequence[EngineJob], shared: bool) -> list[ScheduledChunk]:
         """A step is `shared` while any reply on the device is streaming, and so waits for it."""
-        replies = [job for job in running if not job.auxiliary]
+        replies = [job for job in running if not (job.auxiliary or job.preparing)]
 
         def budget(job: EngineJob, room: int) -> int:
             return min(self._sizer.tokens(job), room) if shared and self._splits else room

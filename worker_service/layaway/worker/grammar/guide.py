@@ -46,8 +46,6 @@ class GrammarGuide:
         usual: LLMatcher | None = None,
     ) -> None:
         """`usual` is for a narrower grammar, which the reply will probably keep to."""
-        self.forced: Sequence[int] = ()
-        """The tokens that must come next."""
         self.forced_count = 0
         self._matcher = matcher
         self._usual = usual
@@ -56,7 +54,32 @@ class GrammarGuide:
         self._field = field
         self._forcing = forcing
         self._size = detokenizer.vocabulary.size
-        self._find_forced()
+        self._forced: Sequence[int] | None = None
+        self._bitmask: bytes | None = None
+        self.prepare()
+
+    @property
+    def forced(self) -> Sequence[int]:
+        """The tokens that must come next."""
+        if self._forced is None:
+            forces = self._forcing and not self.complete
+            self._forced = self._matcher.compute_ff_tokens() if forces else ()
+            self._check()
+        return self._forced
+
+    @property
+    def prepared(self) -> bool:
+        """`forced` and `mask` have no slow work left to do."""
+        return bool(self._forced) or self._bitmask is not None
+
+    def prepare(self) -> None:
+        """Does the slow work for the next token, which can take a second, without the GIL.
+
+        The mask covers the search for forced tokens, which would hold the GIL if it came first.
+        """
+        if not self.prepared:
+            self._bitmask = self._matcher.compute_bitmask()
+            self._check()
 
     @property
     def complete(self) -> bool:
@@ -78,8 +101,8 @@ class GrammarGuide:
             mask = np.zeros(self._size, np.bool_)
             mask[self.forced[0]] = True
             return mask
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        self._check()
+        self.prepare()
+        bits = np.frombuffer(self._bitmask or b"", np.uint8)
         return np.unpackbits(bits, count=self._size, bitorder="little").view(np.bool_)
 
     def accepts(self, token: int) -> bool:
@@ -92,25 +115,17 @@ class GrammarGuide:
         return accepts_all(self._at_start.deep_copy(), self._detokenizer.tokenize_exact(text))
 
     def consume(self, token: int) -> None:
+        was_forced = self._is_forced(token)
         self._matcher.consume_token(token)
         self._check()
         if self._usual and not self._usual.consume_token(token):
             self._usual = None
-        if self._is_forced(token):
-            self.forced_count += 1
-            self.forced = self.forced[1:]
-        else:
-            self.forced = ()
-        if not self.forced:
-            self._find_forced()
+        self.forced_count += was_forced
+        rest = self.forced[1:] if was_forced else ()
+        self._forced, self._bitmask = rest or None, None
 
     def _is_forced(self, token: int) -> bool:
         return bool(self.forced) and self.forced[0] == token
-
-    def _find_forced(self) -> None:
-        if self._forcing and not self.complete:
-            self.forced = self._matcher.compute_ff_tokens()
-            self._check()
 
     def _check(self) -> None:
         if self._matcher.is_error():

@@ -51,7 +51,7 @@ class Output(NamedTuple):
 class RunningReply:
     """Its output is a function of the request and the tokens alone, so any worker can resume it.
 
-    Only one thread may use it. With `max_tokens` 0 it is finished from the start.
+    Only one thread at a time may use it. With `max_tokens` 0 it is finished from the start.
     """
 
     def __init__(
@@ -98,6 +98,17 @@ class RunningReply:
     @property
     def reasoning_tokens(self) -> int:
         return self._reasoning.used
+
+    @property
+    def prepared(self) -> bool:
+        """Its grammar has no slow work left to do for the next token."""
+        skips_mask = self.finished or (bool(self._replay) and not self.needs_logits)
+        return self._guide is None or skips_mask or self._guide.prepared
+
+    def prepare(self) -> None:
+        """Does that work now. Otherwise it is done when the next token needs it."""
+        if self._guide and not self.prepared:
+            self._guide.prepare()
 
     def whole(self) -> Delta:
         """All the output so far, that of replayed tokens included."""

@@ -25,7 +25,9 @@ class CallParser:
         self._make_id = make_id
         self._index = -1
         self._parts: list[ToolCall] = []
-        _ = syntax.any_header.complete  # With many tools, this is too slow for the device's thread.
+        # With many tools, compiling these is too slow for the device's thread.
+        for pattern in (syntax.trigger, syntax.any_header):
+            _ = pattern.complete, pattern.unfinished
 
     def take(self) -> tuple[ToolCall, ...]:
         """What has been read since the last time, in at most one part a call."""
