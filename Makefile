@@ -6,7 +6,7 @@ PROTOC = PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -I pr
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) \
 	protos/layaway/v1/*.proto
 
-.PHONY: help install wheels demo test lint protos bench classifier soak \
+.PHONY: help install wheels demo test lint protos bench classifier soak fuzz \
 	test-models test-reference test-clients test-deploy test-device test-vulkan test-install test-kernels
 
 help: ## List the targets
@@ -84,6 +84,10 @@ test-vulkan: ## Run test-device on vulkan0, from an environment of its own
 
 soak: .venv/installed ## Run 20 minutes of mixed load and faults; SOAK_SECONDS changes that
 	$(BIN)/pytest --timeout 0 --capture no tests/soak
+
+fuzz: .venv/installed ## Fuzz five parsers for 10 minutes each; ONLY="a b" picks some
+	$(BIN)/pip install --quiet -e ".[fuzz]"
+	$(BIN)/python -m tests.fuzz $(ONLY)
 
 classifier: .venv/installed ## Rebuild the scorer's built-in classifier
 	$(BIN)/python scorer_service/build_classifier.py
