@@ -19,7 +19,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
-from layaway.shared.runtime.heap import return_large_blocks
+from layaway.shared.runtime.heap import return_freed_memory
 from layaway.shared.runtime.interceptor import Interceptor
 from layaway.shared.runtime.listeners import HttpServer, bind_grpc, is_loopback, join_address
 from layaway.shared.runtime.service import Service
@@ -42,14 +42,15 @@ def run(
         server = Server(make_service(), settings)
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, server.stop)
+        trimming = asyncio.create_task(return_freed_memory())
         await server.serve(on_listening)
+        trimming.cancel()
 
     disable_created_metrics()  # type: ignore[no-untyped-call]
     # The event loop and the device's thread must get the GIL back promptly from a busy thread.
     sys.setswitchinterval(0.0005)
     # A full collection would stall every stream to walk the imported modules.
     gc.freeze()
-    return_large_blocks()
     uvloop.run(main())
 
 
