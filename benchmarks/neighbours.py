@@ -92,13 +92,13 @@ def requests(server: Layaway) -> dict[str, Send]:
         "7 million numbers in a schema": over_http(
             "/v1/completions", prompt="a", json_schema={"enum": ids}
         ),
+        "2 GB of zeros behind a state's header": zeros,
+        f"a prompt of {CONTEXT - 1:,} tokens": longest,
         "an ambiguous grammar": over_grpc(
             prompt="Once upon a time",
             constraint={"gbnf": 'root ::= root root | [a-z ] | ""'},
             params={"temperature": 0, "max_tokens": 64, "ignore_eos": True},
         ),
-        "2 GB of zeros behind a state's header": zeros,
-        f"a prompt of {CONTEXT - 1:,} tokens": longest,
     }
 
 

@@ -6,7 +6,7 @@ converting a list. So work that is sent here must also take long lists in `slice
 
 import asyncio
 import contextvars
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, MutableSequence, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import TypeVar
@@ -39,6 +39,12 @@ def entries(items: Sequence[T]) -> Iterator[T]:
     """The items one by one, with a chance to switch threads after each slice."""
     for part in slices(items):
         yield from part
+
+
+def extend(field: MutableSequence[T], items: Sequence[T]) -> None:
+    """Fills a repeated field. Protobuf would convert all of a list, or a generator, in one call."""
+    for part in slices(items):
+        field.extend(part)
 
 
 @lru_cache(64)

@@ -3,7 +3,7 @@
 from layaway.shared import limits
 from layaway.shared.errors import FailedPrecondition, InvalidArgument
 from layaway.shared.prefix_hashes import CHARACTERS_PER_TOKEN
-from layaway.shared.runtime.offload import entries, offload
+from layaway.shared.runtime.offload import entries, offload, slices
 from layaway.shared.settings.models import DEFAULT_CONTEXT
 from layaway.v1 import generation_pb2 as pb
 from layaway.v1.worker_pb2 import DescribeModelResponse
@@ -28,10 +28,11 @@ async def tokenize(worker: Worker, request: pb.TokenizeRequest) -> pb.TokenizeRe
         ids = vocabulary.tokenize(
             request.text, parse_special=request.parse_special, add_special=request.add_special
         )
-        pieces = map(vocabulary.piece, ids) if request.with_pieces else ()
-        return pb.TokenizeResponse(
-            ids=entries(ids), count=len(ids), pieces=pieces, context=facts.context
-        )
+        response = pb.TokenizeResponse(count=len(ids), context=facts.context)
+        for part in slices(ids):
+            response.ids.extend(part)
+            response.pieces.extend(map(vocabulary.piece, part) if request.with_pieces else ())
+        return response
 
     return await offload(answer)
 

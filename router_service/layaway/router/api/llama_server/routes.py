@@ -11,7 +11,7 @@ from layaway.router.api.http.protocol import Call, HttpProtocol, Json, json_resp
 from layaway.router.api.llama_server import completion
 from layaway.router.api.llama_server.errors import llama_server_error
 from layaway.router.api.shapes.messages import ChatInput
-from layaway.shared.runtime.offload import entries, slices
+from layaway.shared.runtime.offload import extend, slices
 from layaway.v1 import generation_pb2 as pb
 from layaway.v1.worker_pb2 import DescribeModelRequest
 
@@ -29,7 +29,9 @@ class DetokenizeBody(Body):
     tokens: TokenIds
 
     def to_request(self) -> pb.DetokenizeRequest:
-        return pb.DetokenizeRequest(model=self.model, ids=entries(self.tokens))
+        request = pb.DetokenizeRequest(model=self.model)
+        extend(request.ids, self.tokens)
+        return request
 
 
 class TemplateBody(ChatInput):

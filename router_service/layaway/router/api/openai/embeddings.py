@@ -10,7 +10,7 @@ from starlette.responses import Response
 from layaway.router.api.http.bodies import Body, Inputs, split_inputs
 from layaway.router.api.http.errors import BadRequest
 from layaway.router.api.http.protocol import Call, json_response, worker_header
-from layaway.shared.runtime.offload import entries
+from layaway.shared.runtime.offload import extend
 from layaway.v1 import generation_pb2 as pb
 
 
@@ -24,12 +24,13 @@ class EmbeddingBody(Body):
     device: str = ""
 
     def to_request(self) -> pb.EmbedRequest:
-        given = split_inputs(self.input, "input")
-        inputs = (
-            pb.Input(text=each) if isinstance(each, str) else pb.Input(token_ids=entries(each))
-            for each in given
-        )
-        return pb.EmbedRequest(model=self.model, inputs=inputs, device=self.device)
+        request = pb.EmbedRequest(model=self.model, device=self.device)
+        for each in split_inputs(self.input, "input"):
+            if isinstance(each, str):
+                request.inputs.add(text=each)
+            else:
+                extend(request.inputs.add().token_ids, each)
+        return request
 
 
 async def create(call: Call) -> Response:

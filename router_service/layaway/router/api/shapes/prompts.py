@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from layaway.router.api.shapes.options import GenerationBody, check_copies
 from layaway.shared import limits
-from layaway.shared.runtime.offload import entries
+from layaway.shared.runtime.offload import extend
 from layaway.v1 import generation_pb2 as pb
 
 RawPrompt = str | list[int] | pb.Infill
@@ -36,6 +36,6 @@ class PromptBody(GenerationBody):
             elif isinstance(prompt, str):
                 request.prompt = prompt
             else:
-                request.token_ids.extend(entries(prompt))
+                extend(request.token_ids, prompt)
             requests += self.choices(request)
         return requests

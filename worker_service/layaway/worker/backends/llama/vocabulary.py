@@ -89,7 +89,8 @@ class LlamaVocabulary:
         tokens, closing = edges[: self.adds_bos], edges[self.adds_bos :]
         for start, end in pairwise([0, *cuts, len(text)]):
             tokens += self._tokenize(text[start:end], parse_special, add_special=False)
-        return tokens + closing
+        tokens += closing
+        return tokens
 
     def piece(self, token: int) -> bytes:
         if token not in self._pieces:
@@ -101,9 +102,12 @@ class LlamaVocabulary:
         return self._pieces[token]
 
     def detokenize(self, tokens: Sequence[int]) -> str:
-        room = sum(len(self.piece(token)) for token in tokens) + 1
+        room, packed = 1, array("i")
+        for token in tokens:  # One by one, so that other threads can run.
+            room += len(self.piece(token))
+            packed.append(token)
         buffer = ctypes.create_string_buffer(room)
-        ids = (ctypes.c_int32 * len(tokens)).from_buffer(array("i", tokens))
+        ids = (ctypes.c_int32 * len(tokens)).from_buffer(packed)
         size = lib.llama_detokenize(self._handle, ids, len(ids), buffer, room, False, True)
         return buffer.raw[:size].decode(errors="replace")
 
