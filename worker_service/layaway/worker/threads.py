@@ -6,8 +6,10 @@ import psutil
 
 from layaway.shared.cores import allowed_cores, pinned_cores
 from layaway.shared.settings import Settings
-from layaway.worker.devices import compute_threads, list_devices
+from layaway.worker.devices import compute_threads, default_spec
 from layaway.worker.native.build import installed_build
+
+_BINDING = {"OMP_PROC_BIND": "true", "OMP_PLACES": "cores"}
 
 
 def prepare_threads(settings: Settings) -> None:
@@ -35,8 +37,11 @@ def _bind_compute_threads(cores: list[int]) -> None:
     When other work needs a core and none is free, Linux may put two compute threads together. One
     then spins while it keeps the other from running, hundreds of times in each step.
     """
-    os.environ.setdefault("OMP_PROC_BIND", "true")
-    os.environ.setdefault("OMP_PLACES", "cores")
-    # As OpenMP loads, it binds this thread to the first core, and new threads would inherit that.
-    list_devices()
+    ours = {name: value for name, value in _BINDING.items() if name not in os.environ}
+    os.environ.update(ours)
+    default_spec()  # This loads llama.cpp, and OpenMP with it.
+    # OpenMP has bound this thread to the first core. Other threads and child processes would
+    # inherit that, and the variables.
     os.sched_setaffinity(0, cores)
+    for name in ours:
+        del os.environ[name]
