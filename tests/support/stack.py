@@ -79,15 +79,22 @@ class Process:
         self.address = f"127.0.0.1:{self.grpc_port}"
         self.url = f"http://127.0.0.1:{self.http_port}"
         self.log_path = self.folder / f"{command}-{self.grpc_port}.log"
-        config = self.log_path.with_suffix(".toml")
+        self.config = config = self.log_path.with_suffix(".toml")
         defaults = {"laya": "off", "share_cores": True, "state_dir": self.folder / "state"}
-        given = {key: value for key, value in (defaults | settings).items() if value is not None}
-        config.write_text(toml(given), encoding="utf-8")
+        self.settings = defaults
+        self.configure(**settings)
         self.command = [LAYAWAY, command, *map(str, arguments), "--config", str(config)]
         self.command += ["--grpc-port", str(self.grpc_port), "--http-port", str(self.http_port)]
         self.env = {**os.environ, "PYTHONPATH": str(ROOT), **(env or {})}
         self.popen = None
         self.channel = None
+
+    def configure(self, **changes):
+        """Rewrites the configuration file, in one step. None takes a setting out."""
+        self.settings = {k: v for k, v in (self.settings | changes).items() if v is not None}
+        written = self.config.with_suffix(".new")
+        written.write_text(toml(self.settings), encoding="utf-8")
+        written.replace(self.config)
 
     def start(self, wait=True):
         with self.log_path.open("ab") as log:

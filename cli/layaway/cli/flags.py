@@ -85,6 +85,7 @@ SERVER = panel(
     ("max_streams", "N", "Open calls, beyond which new ones are refused."),
     ("drain_delay", "SECONDS", "How long to take new calls after SIGTERM."),
     ("drain_timeout", "SECONDS", "How long replies may take to finish after that."),
+    ("reload_interval", "SECONDS", "Reload when a configuration file changes; look this often."),
     ("log_level", "LEVEL", "debug, info, warning or error."),
     ("log_format", "FORMAT", "text or json."),
 )
@@ -93,6 +94,7 @@ SECURITY = panel(
     ("api_key", "KEY", "A key that callers must show. Repeatable."),
     ("operator_key", "KEY", "The key for loading, unloading and draining."),
     ("service_key", "KEY", "The key that a router shows to workers and the scorer."),
+    ("keys_dir", "DIR", "A folder with the files api-keys, operator-key and service-key."),
     ("tls_cert", "FILE", "This server's certificate, as PEM."),
     ("tls_key", "FILE", "Its private key."),
     ("tls_ca", "FILE", "The authority for mutual TLS between the services."),

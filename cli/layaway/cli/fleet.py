@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from layaway.cli import administration
 from layaway.cli.remote import connect, with_connection
 from layaway.cli.terminal import complain, printable
-from layaway.shared.errors import DeadlineExceeded, LayawayError, Unavailable
+from layaway.shared.errors import DeadlineExceeded, InvalidArgument, LayawayError, Unavailable
 from layaway.shared.proto_json import to_plain
 
 if TYPE_CHECKING:
@@ -19,16 +20,29 @@ if TYPE_CHECKING:
 
 _TIMEOUT_SECONDS = 10
 _WATCH_SECONDS = 0.5
-_ACTIONS_HELP = "load maps it into memory; activate puts it on the device; the others undo those."
+_ACTIONS_HELP = (
+    "add [NAME=]MODEL, update or remove changes what is served. load maps a model into memory, "
+    "activate puts it on the device, and unload and deactivate undo those."
+)
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 class Action(StrEnum):
+    ADD = "add"
+    UPDATE = "update"
+    REMOVE = "remove"
     LOAD = "load"
     ACTIVATE = "activate"
     DEACTIVATE = "deactivate"
     UNLOAD = "unload"
+
+
+_CHANGES = {
+    Action.ADD: administration.add_model,
+    Action.UPDATE: administration.update_model,
+    Action.REMOVE: administration.remove_model,
+}
 
 
 @with_connection
@@ -78,9 +92,11 @@ def models(
     as_json: AsJson = False,
     **connection: Any,
 ) -> None:
-    """List the models, or load, activate, deactivate or unload one."""
+    """List the models, or add, update, remove, load, activate, deactivate or unload one."""
     from layaway.cli import tables
 
+    if action in _CHANGES and (worker or not model):
+        raise InvalidArgument(f"models {action} takes a model, and no --worker")
     with connect(connection, None if action else _TIMEOUT_SECONDS) as client:
         if action is None:
             summaries = [to_plain(summary) for summary in client.models()]
@@ -88,6 +104,9 @@ def models(
                 print(json.dumps({"models": summaries}))
             else:
                 tables.print_models(summaries)
+            return
+        if change := _CHANGES.get(action):
+            change(client, model, as_json)
             return
         everywhere = not worker and action in (Action.DEACTIVATE, Action.UNLOAD)
         for name in _workers_of(client, model) if everywhere else [worker]:

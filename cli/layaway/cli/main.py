@@ -6,7 +6,17 @@ from typing import Annotated
 
 import typer
 
-from layaway.cli import agents, chat, fleet, llama_build, offline, scorer_tools, services
+from layaway.cli import (
+    administration,
+    agents,
+    cache,
+    chat,
+    fleet,
+    llama_build,
+    offline,
+    scorer_tools,
+    services,
+)
 from layaway.cli.terminal import complain
 from layaway.shared.errors import (
     ConfigurationError,
@@ -66,8 +76,11 @@ for _command in (services.serve, services.router, services.worker):
 app.add_typer(_scorer, name="scorer", rich_help_panel="Run a server")
 for _command in (chat.chat, agents.connect, fleet.status, fleet.models, fleet.drain):
     app.command(rich_help_panel="Use a server")(_command)
+for _command in (administration.reload,):
+    app.command(rich_help_panel="Change a server")(_command)
 for _command in (offline.pull, llama_build.build, llama_build.devices, offline.route):
     app.command(rich_help_panel="Without a server")(_command)
+app.add_typer(cache.app, name="cache", rich_help_panel="Without a server")
 
 
 def main() -> None:

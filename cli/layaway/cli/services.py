@@ -2,9 +2,11 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import typer
 
@@ -30,6 +32,9 @@ from layaway.shared.errors import ConfigurationError
 from layaway.shared.runtime.logs import configure_logs
 from layaway.shared.settings import Settings
 
+if TYPE_CHECKING:
+    from layaway.shared.runtime.reloading import SettingsSource
+
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 # Other processes list devices and convert models, so that the router never loads llama.cpp.
@@ -42,10 +47,17 @@ def serve(models: Models = None, **flags: Any) -> None:
 
     Each device's worker, and the scorer, start when first needed.
     """
-    settings = read_settings(flags, models)
+    settings, default = read_settings(flags, models), None
     if not settings.models and not settings.workers:
         note(f"No model was named, so serving {DEFAULT_MODEL}. See layaway serve --help.")
         settings = read_settings(flags, [DEFAULT_MODEL])
+        default = [DEFAULT_MODEL]
+
+    def read_again() -> Settings:
+        again = read_settings(flags, models)
+        return again if again.models else read_settings(flags, default)
+
+    source = _reloadable(read_again)
     if settings.devices and not settings.models:
         raise ConfigurationError("--device needs a MODEL to run; --worker alone brings none here")
     configure_logs("router", settings)
@@ -56,7 +68,7 @@ def serve(models: Models = None, **flags: Any) -> None:
     if settings.models:
         local = [LocalDevice(**device) for device in find_devices(settings.devices)]
         fetched = _fetch_models(settings)
-    server.serve(settings, local, has_a_model=fetched or bool(settings.workers))
+    server.serve(settings, local, has_a_model=fetched or bool(settings.workers), source=source)
 
 
 @with_settings(MODELS, STATE, NAME, SERVER, SECURITY)
@@ -68,7 +80,7 @@ def worker(models: Models = None, **flags: Any) -> None:
     configure_logs("worker", settings)
     with needs_extra("worker"):
         from layaway.worker import server
-    server.serve(settings)
+    server.serve(settings, source=_reloadable(lambda: read_settings(flags, models)))
 
 
 @with_settings(ROUTING, SERVER, SECURITY, WEB)
@@ -78,7 +90,7 @@ def router(**flags: Any) -> None:
     configure_logs("router", settings)
     with needs_extra("router"):
         from layaway.router import server
-    server.serve(settings, None)
+    server.serve(settings, source=_reloadable(lambda: read_settings(flags)))
 
 
 @with_settings(LAYA, SCORING, SERVER, SECURITY)
@@ -90,7 +102,7 @@ def scorer(context: typer.Context, **flags: Any) -> None:
     configure_logs("scorer", settings)
     with needs_extra("scorer"):
         from layaway.scorer import server
-    server.serve(settings)
+    server.serve(settings, source=_reloadable(lambda: read_settings(flags)))
 
 
 def find_devices(specs: list[str]) -> list[dict[str, Any]]:
@@ -104,6 +116,14 @@ def find_devices(specs: list[str]) -> list[dict[str, Any]]:
         with needs_extra("all"):
             raise ModuleNotFoundError(name=cause.rpartition(" ")[2].strip("'"))
     raise ConfigurationError(cause or f"listing the devices failed with code {answer.returncode}")
+
+
+def _reloadable(read: Callable[[], Settings]) -> "SettingsSource":
+    from layaway.shared.runtime.reloading import SettingsSource
+
+    # Until the server listens, there is nothing to reload, and the signal would end the process.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    return SettingsSource(read)
 
 
 def _fetch_models(settings: Settings) -> bool:

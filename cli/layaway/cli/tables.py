@@ -5,6 +5,7 @@ from datetime import datetime
 from typing import Any
 
 from rich.console import Console, Group, RenderableType
+from rich.filesize import decimal
 from rich.live import Live
 from rich.table import Column, Table
 from rich.text import Text
@@ -50,6 +51,19 @@ def print_models(models: list[JsonObject]) -> None:
             _cell(", ".join(model["workers"])),
             _cell(model["chat_format"] or "-"),
         )
+    _console().print(table)
+
+
+def print_cache(models: list[JsonObject], other: dict[str, int]) -> None:
+    table = _table("MODEL", "TYPE", "SIZE", "LAST USED")
+    for model in models:
+        used = f"{datetime.fromisoformat(model['last_used']):%Y-%m-%d %H:%M}"
+        table.add_row(
+            *map(_cell, (model["source"], model["quantization"], decimal(model["bytes"]), used))
+        )
+    for what, size in other.items():
+        if size:
+            table.add_row(_cell(what, "dim"), Text(), _cell(decimal(size), "dim"))
     _console().print(table)
 
 

@@ -9,7 +9,7 @@ import grpc
 
 from layaway.client import requests
 from layaway.client.connection import DEFAULT_RESUME_WAIT, Connection
-from layaway.client.replies import Reply, StreamBase, batch_outcomes
+from layaway.client.replies import OnProgress, Reply, StreamBase, batch_outcomes
 from layaway.client.requests import Input, Messages, Options, Raw, Text, build_request
 from layaway.client.routers import Routers, Tries
 from layaway.shared.errors import LayawayError
@@ -211,6 +211,27 @@ class AsyncClient:
         request = router_pb2.DrainRequest(worker=worker, undo=undo)
         return (await self._call(self._stub.Drain, request)).moved_conversations
 
+    async def add_model(
+        self,
+        source: str,
+        *,
+        name: str = "",
+        aliases: Sequence[str] = (),
+        on_progress: OnProgress | None = None,
+    ) -> str:
+        request = router_pb2.AddModelRequest(source=source, name=name, aliases=aliases)
+        return await self._follow(self._stub.AddModel, request, on_progress)
+
+    async def update_model(self, model: str, *, on_progress: OnProgress | None = None) -> str:
+        request = router_pb2.UpdateModelRequest(model=model)
+        return await self._follow(self._stub.UpdateModel, request, on_progress)
+
+    async def remove_model(self, model: str) -> router_pb2.RemoveModelResponse:
+        return await self._call(self._stub.RemoveModel, router_pb2.RemoveModelRequest(model=model))
+
+    async def reload(self) -> router_pb2.ReloadResponse:
+        return await self._call(self._stub.Reload, router_pb2.ReloadRequest())
+
     async def close(self) -> None:
         for channel in self._routers.channels:
             await channel.close()
@@ -230,3 +251,15 @@ class AsyncClient:
                 return await method(request, **tries.begin())
             except grpc.RpcError as failure:
                 await asyncio.sleep(tries.failed(failure))
+
+    async def _follow(
+        self,
+        method: "grpc.aio.UnaryStreamMultiCallable[Request, router_pb2.ModelProgress]",
+        request: Request,
+        on_progress: OnProgress | None,
+    ) -> str:
+        with self._connection.errors():
+            async for step in method(request, **self._connection.arguments):
+                if on_progress:
+                    on_progress(step)
+        return step.model

@@ -9,7 +9,7 @@ import grpc
 
 from layaway.client import requests
 from layaway.client.connection import DEFAULT_RESUME_WAIT, Connection
-from layaway.client.replies import Reply, StreamBase, batch_outcomes
+from layaway.client.replies import OnProgress, Reply, StreamBase, batch_outcomes
 from layaway.client.requests import Input, Messages, Options, Raw, Text, build_request
 from layaway.client.routers import Routers, Tries
 from layaway.shared.errors import LayawayError
@@ -199,6 +199,30 @@ class Client:
         request = router_pb2.DrainRequest(worker=worker, undo=undo)
         return self._call(self._stub.Drain, request).moved_conversations
 
+    def add_model(
+        self,
+        source: str,
+        *,
+        name: str = "",
+        aliases: Sequence[str] = (),
+        on_progress: OnProgress | None = None,
+    ) -> str:
+        """Serves a hub id, or a GGUF on the server's machine, from now on. Returns its name."""
+        request = router_pb2.AddModelRequest(source=source, name=name, aliases=aliases)
+        return self._follow(self._stub.AddModel, request, on_progress)
+
+    def update_model(self, model: str, *, on_progress: OnProgress | None = None) -> str:
+        """Fetches its source again, and switches over. Returns its name."""
+        request = router_pb2.UpdateModelRequest(model=model)
+        return self._follow(self._stub.UpdateModel, request, on_progress)
+
+    def remove_model(self, model: str) -> router_pb2.RemoveModelResponse:
+        return self._call(self._stub.RemoveModel, router_pb2.RemoveModelRequest(model=model))
+
+    def reload(self) -> router_pb2.ReloadResponse:
+        """Has the server read its configuration again."""
+        return self._call(self._stub.Reload, router_pb2.ReloadRequest())
+
     def close(self) -> None:
         for channel in self._routers.channels:
             channel.close()
@@ -218,3 +242,15 @@ class Client:
                 return method(request, **tries.begin())
             except grpc.RpcError as failure:
                 time.sleep(tries.failed(failure))
+
+    def _follow(
+        self,
+        method: "grpc.UnaryStreamMultiCallable[Request, router_pb2.ModelProgress]",
+        request: Request,
+        on_progress: OnProgress | None,
+    ) -> str:
+        with self._connection.errors():
+            for step in method(request, **self._connection.arguments):
+                if on_progress:
+                    on_progress(step)
+        return step.model

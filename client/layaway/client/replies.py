@@ -12,6 +12,7 @@ from layaway.shared.errors import FailedPrecondition, LayawayError
 from layaway.shared.runtime.channels import error_from_code
 from layaway.v1 import generation_pb2 as pb
 from layaway.v1.route_pb2 import Route
+from layaway.v1.router_pb2 import ModelProgress
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 
@@ -19,6 +20,8 @@ _FINISH_REASONS: dict[int, FinishReason] = {
     pb.FINISH_REASON_LENGTH: "length",
     pb.FINISH_REASON_TOOL_CALLS: "tool_calls",
 }
+
+OnProgress = Callable[[ModelProgress], object]
 
 
 @dataclass(frozen=True, slots=True)

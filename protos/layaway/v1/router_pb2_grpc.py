@@ -138,6 +138,26 @@ class RouterServiceStub:
                 request_serializer=layaway_dot_v1_dot_router__pb2.DrainRequest.SerializeToString,
                 response_deserializer=layaway_dot_v1_dot_router__pb2.DrainResponse.FromString,
                 _registered_method=True)
+        self.AddModel = channel.unary_stream(
+                '/layaway.v1.RouterService/AddModel',
+                request_serializer=layaway_dot_v1_dot_router__pb2.AddModelRequest.SerializeToString,
+                response_deserializer=layaway_dot_v1_dot_router__pb2.ModelProgress.FromString,
+                _registered_method=True)
+        self.UpdateModel = channel.unary_stream(
+                '/layaway.v1.RouterService/UpdateModel',
+                request_serializer=layaway_dot_v1_dot_router__pb2.UpdateModelRequest.SerializeToString,
+                response_deserializer=layaway_dot_v1_dot_router__pb2.ModelProgress.FromString,
+                _registered_method=True)
+        self.RemoveModel = channel.unary_unary(
+                '/layaway.v1.RouterService/RemoveModel',
+                request_serializer=layaway_dot_v1_dot_router__pb2.RemoveModelRequest.SerializeToString,
+                response_deserializer=layaway_dot_v1_dot_router__pb2.RemoveModelResponse.FromString,
+                _registered_method=True)
+        self.Reload = channel.unary_unary(
+                '/layaway.v1.RouterService/Reload',
+                request_serializer=layaway_dot_v1_dot_router__pb2.ReloadRequest.SerializeToString,
+                response_deserializer=layaway_dot_v1_dot_router__pb2.ReloadResponse.FromString,
+                _registered_method=True)
 
 
 class RouterServiceServicer:
@@ -286,6 +306,35 @@ class RouterServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def AddModel(self, request, context):
+        """For operators: fetches a model and serves it, also after a restart. On a server with no keys,
+        this and the calls below are accepted from its own machine alone.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UpdateModel(self, request, context):
+        """For operators: fetches a model's source again and switches to it. Running replies finish.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RemoveModel(self, request, context):
+        """For operators: stops serving a model. Running replies finish, and its files stay on disk.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Reload(self, request, context):
+        """For operators: reads the configuration again, as SIGHUP does. If it is wrong, nothing changes.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_RouterServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -388,6 +437,26 @@ def add_RouterServiceServicer_to_server(servicer, server):
                     servicer.Drain,
                     request_deserializer=layaway_dot_v1_dot_router__pb2.DrainRequest.FromString,
                     response_serializer=layaway_dot_v1_dot_router__pb2.DrainResponse.SerializeToString,
+            ),
+            'AddModel': grpc.unary_stream_rpc_method_handler(
+                    servicer.AddModel,
+                    request_deserializer=layaway_dot_v1_dot_router__pb2.AddModelRequest.FromString,
+                    response_serializer=layaway_dot_v1_dot_router__pb2.ModelProgress.SerializeToString,
+            ),
+            'UpdateModel': grpc.unary_stream_rpc_method_handler(
+                    servicer.UpdateModel,
+                    request_deserializer=layaway_dot_v1_dot_router__pb2.UpdateModelRequest.FromString,
+                    response_serializer=layaway_dot_v1_dot_router__pb2.ModelProgress.SerializeToString,
+            ),
+            'RemoveModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.RemoveModel,
+                    request_deserializer=layaway_dot_v1_dot_router__pb2.RemoveModelRequest.FromString,
+                    response_serializer=layaway_dot_v1_dot_router__pb2.RemoveModelResponse.SerializeToString,
+            ),
+            'Reload': grpc.unary_unary_rpc_method_handler(
+                    servicer.Reload,
+                    request_deserializer=layaway_dot_v1_dot_router__pb2.ReloadRequest.FromString,
+                    response_serializer=layaway_dot_v1_dot_router__pb2.ReloadResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -932,6 +1001,114 @@ class RouterService:
             '/layaway.v1.RouterService/Drain',
             layaway_dot_v1_dot_router__pb2.DrainRequest.SerializeToString,
             layaway_dot_v1_dot_router__pb2.DrainResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AddModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/layaway.v1.RouterService/AddModel',
+            layaway_dot_v1_dot_router__pb2.AddModelRequest.SerializeToString,
+            layaway_dot_v1_dot_router__pb2.ModelProgress.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UpdateModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/layaway.v1.RouterService/UpdateModel',
+            layaway_dot_v1_dot_router__pb2.UpdateModelRequest.SerializeToString,
+            layaway_dot_v1_dot_router__pb2.ModelProgress.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RemoveModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/layaway.v1.RouterService/RemoveModel',
+            layaway_dot_v1_dot_router__pb2.RemoveModelRequest.SerializeToString,
+            layaway_dot_v1_dot_router__pb2.RemoveModelResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Reload(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/layaway.v1.RouterService/Reload',
+            layaway_dot_v1_dot_router__pb2.ReloadRequest.SerializeToString,
+            layaway_dot_v1_dot_router__pb2.ReloadResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -79,6 +79,16 @@ class RouterServiceStub:
     """For operators: this router stops placing requests on a worker, waits for its running replies,
     and moves its conversations to the others.
     """
+    AddModel: _grpc.UnaryStreamMultiCallable[_router_pb2.AddModelRequest, _router_pb2.ModelProgress]
+    """For operators: fetches a model and serves it, also after a restart. On a server with no keys,
+    this and the calls below are accepted from its own machine alone.
+    """
+    UpdateModel: _grpc.UnaryStreamMultiCallable[_router_pb2.UpdateModelRequest, _router_pb2.ModelProgress]
+    """For operators: fetches a model's source again and switches to it. Running replies finish."""
+    RemoveModel: _grpc.UnaryUnaryMultiCallable[_router_pb2.RemoveModelRequest, _router_pb2.RemoveModelResponse]
+    """For operators: stops serving a model. Running replies finish, and its files stay on disk."""
+    Reload: _grpc.UnaryUnaryMultiCallable[_router_pb2.ReloadRequest, _router_pb2.ReloadResponse]
+    """For operators: reads the configuration again, as SIGHUP does. If it is wrong, nothing changes."""
 
 @_typing.type_check_only
 class RouterServiceAsyncStub(RouterServiceStub):
@@ -129,6 +139,16 @@ class RouterServiceAsyncStub(RouterServiceStub):
     """For operators: this router stops placing requests on a worker, waits for its running replies,
     and moves its conversations to the others.
     """
+    AddModel: _aio.UnaryStreamMultiCallable[_router_pb2.AddModelRequest, _router_pb2.ModelProgress]  # type: ignore[assignment]
+    """For operators: fetches a model and serves it, also after a restart. On a server with no keys,
+    this and the calls below are accepted from its own machine alone.
+    """
+    UpdateModel: _aio.UnaryStreamMultiCallable[_router_pb2.UpdateModelRequest, _router_pb2.ModelProgress]  # type: ignore[assignment]
+    """For operators: fetches a model's source again and switches to it. Running replies finish."""
+    RemoveModel: _aio.UnaryUnaryMultiCallable[_router_pb2.RemoveModelRequest, _router_pb2.RemoveModelResponse]  # type: ignore[assignment]
+    """For operators: stops serving a model. Running replies finish, and its files stay on disk."""
+    Reload: _aio.UnaryUnaryMultiCallable[_router_pb2.ReloadRequest, _router_pb2.ReloadResponse]  # type: ignore[assignment]
+    """For operators: reads the configuration again, as SIGHUP does. If it is wrong, nothing changes."""
 
 class RouterServiceServicer(metaclass=_abc_1.ABCMeta):
     """One address in front of every worker. A full queue is RESOURCE_EXHAUSTED, with the time to wait
@@ -296,5 +316,39 @@ class RouterServiceServicer(metaclass=_abc_1.ABCMeta):
         """For operators: this router stops placing requests on a worker, waits for its running replies,
         and moves its conversations to the others.
         """
+
+    @_abc_1.abstractmethod
+    def AddModel(
+        self,
+        request: _router_pb2.AddModelRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_router_pb2.ModelProgress], _abc.AsyncIterator[_router_pb2.ModelProgress]]:
+        """For operators: fetches a model and serves it, also after a restart. On a server with no keys,
+        this and the calls below are accepted from its own machine alone.
+        """
+
+    @_abc_1.abstractmethod
+    def UpdateModel(
+        self,
+        request: _router_pb2.UpdateModelRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_router_pb2.ModelProgress], _abc.AsyncIterator[_router_pb2.ModelProgress]]:
+        """For operators: fetches a model's source again and switches to it. Running replies finish."""
+
+    @_abc_1.abstractmethod
+    def RemoveModel(
+        self,
+        request: _router_pb2.RemoveModelRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_router_pb2.RemoveModelResponse, _abc.Awaitable[_router_pb2.RemoveModelResponse]]:
+        """For operators: stops serving a model. Running replies finish, and its files stay on disk."""
+
+    @_abc_1.abstractmethod
+    def Reload(
+        self,
+        request: _router_pb2.ReloadRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_router_pb2.ReloadResponse, _abc.Awaitable[_router_pb2.ReloadResponse]]:
+        """For operators: reads the configuration again, as SIGHUP does. If it is wrong, nothing changes."""
 
 def add_RouterServiceServicer_to_server(servicer: RouterServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -3,7 +3,8 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from copy import copy
 from random import Random
 from time import monotonic
 
@@ -15,6 +16,7 @@ from layaway.router import metrics
 from layaway.router.api import http_app
 from layaway.router.api.grpc import RouterServicer
 from layaway.router.fleet.backoff import Backoff
+from layaway.router.fleet.catalog import Catalog
 from layaway.router.fleet.devices import LocalDevice
 from layaway.router.fleet.discovery import Resolver, system_resolver
 from layaway.router.fleet.link import ROUTER
@@ -22,21 +24,26 @@ from layaway.router.fleet.local import LocalWorker
 from layaway.router.fleet.registry import Fleet
 from layaway.router.fleet.scorer import LocalScorer, RemoteScorer, ScorerHandle
 from layaway.router.fleet.scorer_client import ScorerClient
-from layaway.router.fleet.settings_checks import check_router, check_serve
+from layaway.router.fleet.settings_checks import check_devices_run, check_router, check_serve
 from layaway.router.fleet.supervisor import Supervisor
 from layaway.router.fleet.worker import Health
 from layaway.router.kv.prefix_index import PrefixIndex
+from layaway.router.requests.administration import Administration
 from layaway.router.requests.gateway import Gateway
 from layaway.router.scheduling.policies import policy_named
 from layaway.router.scheduling.scheduler import Scheduler
-from layaway.shared.errors import LayawayError
+from layaway.shared.errors import FailedPrecondition, LayawayError
 from layaway.shared.runtime import server
 from layaway.shared.runtime.auth import Caller, PublicGate
+from layaway.shared.runtime.reloading import Reloaded, SettingsSource
 from layaway.shared.runtime.service import Service
 from layaway.shared.settings import Settings
+from layaway.shared.state_folders import claim_state_dir
 from layaway.v1 import router_pb2, router_pb2_grpc
 
 log = logging.getLogger(__name__)
+
+_STATE_FOLDER = "router"
 
 
 def serve(
@@ -44,14 +51,23 @@ def serve(
     local: Sequence[LocalDevice] | None = None,
     on_listening: server.OnListening | None = None,
     has_a_model: bool = True,
+    source: SettingsSource | None = None,
 ) -> None:
     """With `local` it is `layaway serve`, which runs those devices' workers and the scorer."""
-    server.run(lambda: Router(settings, local, has_a_model=has_a_model), settings, on_listening)
+    server.run(
+        lambda: Router(settings, local, has_a_model=has_a_model), settings, on_listening, source
+    )
 
 
 class Router(Service):
     grpc_name = router_pb2.DESCRIPTOR.services_by_name["RouterService"].full_name
     internal = False
+    reloadable = (
+        "models",
+        "rules",
+        "workers",
+        *("api_keys", "keys", "operator_key", "service_key", "keys_dir"),
+    )
 
     def __init__(
         self,
@@ -60,13 +76,11 @@ class Router(Service):
         resolver: Resolver = system_resolver,
         has_a_model: bool = True,
     ) -> None:
-        if local is None:
-            check_router(settings)
-        else:
-            check_serve(settings, local)
-        if settings.workers or settings.scorer:
-            # This raises now, at the start, if it isn't clear which key to show the workers.
-            _ = settings.credential
+        self._local = local
+        folder = claim_state_dir(settings, _STATE_FOLDER) / _STATE_FOLDER if local else None
+        self._catalog = Catalog(settings, folder, self._check_change, self._apply)
+        settings = self._catalog.settings
+        self._check(settings)
         self._settings = settings
         self.why_unready = "" if has_a_model else "no model could be fetched"
         self.gate: PublicGate = PublicGate(settings)
@@ -87,7 +101,8 @@ class Router(Service):
             fleet.views, index.lookup, policy, settings.max_queue, monotonic, random
         )
         scorer = ScorerClient(self._scorer, settings.class_wait)
-        self.gateway = Gateway(settings, fleet, self._scheduler, index, scorer, self.gate)
+        administration = Administration(self._catalog, self._reload)
+        self.gateway = Gateway(settings, fleet, self._scheduler, index, scorer, self.gate, administration)
         fleet.subscribe(lambda worker: index.report(worker.view, worker.status.models, monotonic()))
         fleet.subscribe(self.gateway.drainer.notice)
         fleet.subscribe(lambda worker: self._scheduler.observe(worker.view))
@@ -120,6 +135,19 @@ class Router(Service):
             await self._wait_for_a_model()
         self.why_unready = ""
 
+    async def reconfigure(self, settings: Settings) -> Collection[str]:
+        """Remote workers keep the key that they started with, so the router goes on sending it."""
+        running = self._catalog.settings
+        key = running.credential if running.workers or running.scorer else None
+        pinned = settings.model_copy(update={"service_key": key}) if key else settings
+        await self._catalog.reconfigure(pinned)
+        chosen = settings.service_key or settings.operator_key
+        return (
+            ()
+            if not key or key in ([chosen] if chosen else settings.user_keys)
+            else ["service_key"]
+        )
+
     async def close(self) -> None:
         await self._fleet.close()
         if self._scorer:
@@ -138,6 +166,32 @@ class Router(Service):
             metrics.WORKERS.labels(health.value).set(counts[health])
         by_key = self.gateway.accounts.seen_by(Caller()) if self._settings.metrics_by_key else []
         return await metrics.exposition(self._supervisor.metrics_urls, by_key)
+
+    def _check(self, settings: Settings) -> None:
+        if self._local is None:
+            check_router(settings)
+        else:
+            check_serve(settings, self._local)
+        if settings.workers or settings.scorer:
+            # This raises now if it isn't clear which key to show the workers.
+            _ = settings.credential
+
+    def _check_change(self, settings: Settings) -> None:
+        self._check(settings)
+        copy(self.gate).replace_keys(settings)  # A trial, since it may refuse them.
+        idle = {each.name for each in self._local or ()} - {each.name for each in self._fleet.local}
+        check_devices_run(settings, idle, [each.name for each in self._fleet.local])
+
+    async def _apply(self, settings: Settings) -> None:
+        self.gate.replace_keys(settings)
+        if self._scorer and any(rule.request_class for rule in settings.rules):
+            self._scorer.wake()
+        await self._fleet.reconfigure(settings)
+
+    async def _reload(self) -> Reloaded:
+        if self.reloader is None:
+            raise FailedPrecondition("this router wasn't started from a configuration")
+        return await self.reloader.reload()
 
     async def _wait_for_a_model(self) -> None:
         backoff = Backoff(first=1, longest=60)

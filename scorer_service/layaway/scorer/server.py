@@ -10,6 +10,7 @@ from layaway.scorer.loading import OFF, load_laya
 from layaway.scorer.runner import LayaRunner
 from layaway.scorer.servicer import ScorerServicer
 from layaway.shared.runtime.auth import InternalGate
+from layaway.shared.runtime.reloading import SettingsSource
 from layaway.shared.runtime.server import OnListening, run
 from layaway.shared.runtime.service import Service
 from layaway.shared.settings import Settings
@@ -17,10 +18,14 @@ from layaway.v1 import scorer_pb2, scorer_pb2_grpc
 
 
 def serve(
-    settings: Settings, on_listening: OnListening | None = None, *, on_demand: bool = False
+    settings: Settings,
+    on_listening: OnListening | None = None,
+    source: SettingsSource | None = None,
+    *,
+    on_demand: bool = False,
 ) -> None:
     """With `on_demand`, Laya isn't downloaded or loaded until it can change an answer."""
-    run(partial(ScorerService, settings, on_demand), settings, on_listening)
+    run(partial(ScorerService, settings, on_demand), settings, on_listening, source)
 
 
 class ScorerService(Service):

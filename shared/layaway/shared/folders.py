@@ -9,6 +9,8 @@ from typing import BinaryIO
 
 from platformdirs import user_cache_path
 
+from layaway.shared.errors import FailedPrecondition
+
 
 def cache_dir() -> Path:
     """Converted models and, by default, cached state and measured speeds. It may not exist yet."""
@@ -26,3 +28,15 @@ def open_atomically(path: Path, mode: int) -> Iterator[BinaryIO]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_private(path: Path, data: bytes) -> None:
+    """Replaces a small file that only this user may read, and that must survive a power cut."""
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with open_atomically(path, 0o600) as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as error:
+        raise FailedPrecondition(f"can't write {path}: {error.strerror}") from None

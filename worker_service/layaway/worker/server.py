@@ -1,13 +1,18 @@
 """Starts a worker."""
 
 from layaway.shared.errors import ConfigurationError
+from layaway.shared.runtime.reloading import SettingsSource
 from layaway.shared.runtime.server import OnListening, run
 from layaway.shared.settings import Settings
 from layaway.worker.devices import default_spec, find_device
 from layaway.worker.threads import prepare_threads
 
 
-def serve(settings: Settings, on_listening: OnListening | None = None) -> None:
+def serve(
+    settings: Settings,
+    on_listening: OnListening | None = None,
+    source: SettingsSource | None = None,
+) -> None:
     """With no device named, it takes the first GPU, or else the CPU."""
     if len(settings.devices) > 1:
         raise ConfigurationError(
@@ -20,4 +25,4 @@ def serve(settings: Settings, on_listening: OnListening | None = None) -> None:
 
     from layaway.worker.api.service import WorkerService
 
-    run(lambda: WorkerService(settings, device), settings, on_listening)
+    run(lambda: WorkerService(settings, device), settings, on_listening, source)

@@ -18,6 +18,7 @@ from layaway.shared.matching import device_matches
 from layaway.shared.runtime.auth import Caller, current_caller
 from layaway.shared.runtime.service import count_outcome
 from layaway.shared.settings import Settings
+from layaway.shared.settings.models import ModelSettings
 from layaway.shared.state_folders import claim_state_dir
 from layaway.worker import metrics
 from layaway.worker.backends.base import Capability, Facts
@@ -81,7 +82,7 @@ class Worker:
         self.hooks = Hooks(settings.before_load, settings.before_unload)
         speeds = SpeedStore(folder, device)
         budget = MemoryBudget(device, settings)
-        resources = WorkerResources(
+        self._resources = resources = WorkerResources(
             device, budget, self.thread, self.store, speeds, self.hooks, self.changes
         )
         self.models = {
@@ -105,6 +106,27 @@ class Worker:
             return model
         offered = ", ".join(self.models) or "none"
         raise ModelNotFound(f"unknown model {name[:80]!r}; {self.name} has {offered}")
+
+    async def set_models(self, settings: Settings) -> list[Model]:
+        """Serves these models from now on, and returns the new ones.
+
+        They are all fetched and checked first, so a failure changes nothing. A model that is
+        replaced or removed finishes its requests, and is then unloaded.
+        """
+        wanted: dict[str, Model] = {}
+        try:
+            for name, model in settings.models.items():
+                if model.runs_on(self.device.name):
+                    wanted[name] = await self._model_for(name, settings.model(name))
+        except BaseException:
+            wanted = self.models
+            raise
+        finally:
+            before, self.models = self.models, wanted
+            self.residency.keep_only(wanted.values())
+        for name, served in wanted.items():
+            served.settings = settings.model(name)
+        return [model for name, model in wanted.items() if model is not before.get(name)]
 
     async def require(self, model: Model, *needed: Capability) -> Facts:
         facts = await self.residency.facts(model)
@@ -189,10 +211,23 @@ class Worker:
     async def close(self) -> None:
         """Unloads every model, which takes its cached state to disk."""
         cold = ResidencyState.COLD
-        loaded = [model for model in self.models.values() if model.state is not cold]
+        loaded = [model for model in self.residency.models if model.state is not cold]
         await asyncio.gather(*(self.residency.step_down(model, cold) for model in loaded))
+
+    async def _model_for(self, name: str, settings: ModelSettings) -> Model:
+        """The model in use, unless more than its aliases has changed."""
+        if (model := self.models.get(name)) and _same_but_for_aliases(model.settings, settings):
+            return model
+        model = Model(name, settings, self._resources)
+        await self.residency.prepare(model)
+        metrics.declare(name)
+        return model
 
     def _hand_over(self) -> None:
         for engine in self.thread.engines:
             for job in engine.admission.jobs:
                 engine.cancel(job, Unavailable(f"{self.name} is shutting down"))
+
+
+def _same_but_for_aliases(old: ModelSettings, new: ModelSettings) -> bool:
+    return old.model_dump(exclude={"aliases"}) == new.model_dump(exclude={"aliases"})

@@ -32,6 +32,10 @@ class RouterServicer:
         self.Deactivate = _for_caller(partial(gateway.operations.transition, "Deactivate"))
         self.Unload = _for_caller(partial(gateway.operations.transition, "Unload"))
         self.Drain = _for_caller(gateway.operations.drain)
+        self.AddModel = _for_caller(gateway.administration.add_model)
+        self.UpdateModel = _for_caller(gateway.administration.update_model)
+        self.RemoveModel = _for_caller(gateway.administration.remove_model)
+        self.Reload = _for_caller(gateway.administration.reload)
 
     async def _embed(self, request: pb.EmbedRequest, caller: Caller) -> pb.EmbedResponse:
         response, _ = await self._gateway.embed(request, caller)

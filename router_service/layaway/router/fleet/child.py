@@ -7,6 +7,7 @@ import secrets
 import signal
 import subprocess
 import sys
+from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Any
 
@@ -14,10 +15,12 @@ import psutil
 
 from layaway.router.fleet.link import Link
 from layaway.shared.errors import FailedPrecondition, Unavailable
+from layaway.shared.runtime.channels import error_from_code
 from layaway.shared.settings import Settings
+from layaway.shared.settings.models import ModelSettings
 
 _HOST = "127.0.0.1"
-_ANSWER = re.compile(rb'\{"(?:grpc_port|error)": .*\n')
+_ANSWER = re.compile(rb'\{"(?:grpc_port|error|step|done)": .*\n')
 _PRIVATE: dict[str, Any] = {
     "host": _HOST,
     "grpc_port": 0,
@@ -29,13 +32,14 @@ _PRIVATE: dict[str, Any] = {
     "tls_key": None,
     "tls_ca": None,
     "drain_delay": 0,
+    "reload_interval": 0,
 }
 
 
 class Child:
     """One run of a service, reachable only by this router. `stop` must follow, whatever happens."""
 
-    def __init__(self, module: str, settings: Settings) -> None:
+    def __init__(self, module: str, settings: Settings, *arguments: str) -> None:
         self._key = secrets.token_urlsafe(32)
         self.settings = settings.model_copy(update=_PRIVATE | {"service_key": self._key})
         self.metrics_url: str | None = None
@@ -43,7 +47,7 @@ class Child:
         # A session of its own keeps Ctrl-C from the child until the router's calls have ended.
         try:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", module],
+                [sys.executable, "-P", "-m", module, *arguments],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 bufsize=0,
@@ -58,7 +62,7 @@ class Child:
 
     async def connect(self) -> Link:
         """Raises FailedPrecondition if the child refuses to start, and Unavailable if it dies."""
-        answering = asyncio.ensure_future(asyncio.to_thread(self._introduce))
+        answering = asyncio.ensure_future(asyncio.to_thread(self._exchange, self.settings))
         # There is no time limit, because a worker may have a model to download first.
         frozen = 0
         while not (await asyncio.wait([answering], timeout=1))[0]:
@@ -73,6 +77,21 @@ class Child:
             raise FailedPrecondition(answer["error"])
         self.metrics_url = f"http://{_HOST}:{answer['http_port']}/metrics"
         return Link(f"{_HOST}:{answer['grpc_port']}", self._key)
+
+    async def set_models(self, models: dict[str, ModelSettings]) -> None:
+        """Has a child that is running reload. Calls must not overlap."""
+        settings = self.settings.model_copy(update={"models": models})
+        await anext(self.answers(settings))
+        self.settings = settings
+
+    async def answers(self, settings: Settings | None) -> AsyncIterator[dict[str, Any]]:
+        """Sends the settings, and yields what comes back. An error or the child's end is raised."""
+        while line := await asyncio.to_thread(self._exchange, settings):
+            answer, settings = json.loads(line), None
+            if "error" in answer:
+                raise error_from_code(answer.get("code", FailedPrecondition.code), answer["error"])
+            yield answer
+        raise FailedPrecondition(f"its process {await self.stop(grace=1)}; see the server's log")
 
     async def stop(self, grace: float = 0) -> str:
         """Lets it save its state for up to `grace` seconds, and says how it ended."""
@@ -94,9 +113,10 @@ class Child:
             return f"exited with status {code}"
         return f"was ended by a signal ({signal.strsignal(-code)})"
 
-    def _introduce(self) -> bytes:
+    def _exchange(self, settings: Settings | None) -> bytes:
+        """Sends the settings, if any, and returns the next answer."""
         assert self._process.stdin and self._process.stdout
-        unsent = self.settings.model_dump_json().encode() + b"\n"
+        unsent = settings.model_dump_json().encode() + b"\n" if settings else b""
         with suppress(OSError, ValueError):
             while unsent:
                 unsent = unsent[self._process.stdin.write(unsent) :]

@@ -22,6 +22,12 @@ class ColdContexts:
         self._known: dict[str, int] = {}
         self._lock = asyncio.Lock()
 
+    def reconfigure(self, settings: Settings) -> None:
+        before = self._settings.models
+        self._settings = self._settings.model_copy(update={"models": settings.models})
+        for name in [each for each in self._known if settings.models.get(each) != before.get(each)]:
+            del self._known[name]
+
     async def read(self, names: Iterable[str]) -> dict[str, int]:
         """A model that can't be read has 0, or no entry."""
         async with self._lock:

@@ -27,11 +27,15 @@ async def system_resolver(name: str, port: int) -> Collection[str]:
 class Discovery:
     def __init__(self, targets: Sequence[str], resolver: Resolver) -> None:
         self._resolver = resolver
-        self._static = [each for each in targets if not each.startswith(DNS_PREFIX)]
-        self._names: dict[str, list[str]] = {
-            each.removeprefix(DNS_PREFIX): [] for each in targets if each.startswith(DNS_PREFIX)
-        }
+        self._names: dict[str, list[str]] = {}
         self._failing: set[str] = set()
+        self.retarget(targets)
+
+    def retarget(self, targets: Sequence[str]) -> None:
+        """A name that stays keeps its last answer."""
+        self._static = [each for each in targets if not each.startswith(DNS_PREFIX)]
+        names = [each.removeprefix(DNS_PREFIX) for each in targets if each not in self._static]
+        self._names = {name: self._names.get(name, []) for name in names}
 
     @property
     def changes(self) -> bool:

@@ -2,8 +2,11 @@
 
 import asyncio
 import logging
+from contextlib import suppress
+from copy import deepcopy
 from time import monotonic
 
+from layaway.router.fleet.child import Child
 from layaway.router.fleet.devices import LocalDevice
 from layaway.router.fleet.link import Link
 from layaway.router.fleet.stalls import Stall
@@ -32,6 +35,7 @@ class LocalWorker(WorkerHandle):
     ) -> None:
         super().__init__(device.name, registry, settings.stall_timeout)
         self._supervisor = supervisor
+        self._child: Child | None = None
         self._settings = settings
         self._wanted = asyncio.Event()
         self._start: asyncio.Future[Link | LayawayError] | None = None
@@ -40,7 +44,10 @@ class LocalWorker(WorkerHandle):
         self._failed_starts = 0
         self._empty_seconds = 0.0
         self._has_loaded = False
-        self._store_status(_before_start(device, settings))
+        unstarted = worker_pb2.WorkerStatus(
+            name=device.name, device=device.name, description=device.description
+        )
+        self._store_status(_with_models(unstarted, settings, settings))
 
     async def connect(self) -> Link:
         """Starts the process if need be, once however many callers race."""
@@ -54,6 +61,24 @@ class LocalWorker(WorkerHandle):
             raise outcome
         return outcome
 
+    async def reconfigure(self, settings: Settings) -> None:
+        """Gives it other models. If it refuses them, it drains and is started anew."""
+        before, self._settings = self._settings, settings
+        if self._wanted.is_set():
+            with suppress(LayawayError):
+                await self.connect()
+        link, child = self.link, self._child
+        if link and child and child.settings.models != settings.models:
+            try:
+                await child.set_models(settings.models)
+                await self.refresh()
+            except LayawayError as error:
+                if link is self.link:
+                    self._retire(link, f"it didn't take the new models: {error}")
+        if not self.link:
+            self._store_status(_with_models(self.status, before, settings))
+            self._notify()
+
     async def run(self) -> None:
         while True:
             await self._wanted.wait()
@@ -66,7 +91,7 @@ class LocalWorker(WorkerHandle):
 
     async def _run_once(self) -> None:
         self._started_at, self._empty_seconds, self._has_loaded = monotonic(), 0, False
-        child = self._supervisor.start_worker(self.name)
+        self._child = child = self._supervisor.start_worker(self.name)
         link: Link | None = None
         try:
             link = await child.connect()
@@ -150,20 +175,20 @@ class LocalWorker(WorkerHandle):
         super()._mark_down(link, reason, in_steps=in_steps)
 
 
-def _before_start(device: LocalDevice, settings: Settings) -> worker_pb2.WorkerStatus:
-    models = {name: settings.model(name) for name in settings.models}
-    return worker_pb2.WorkerStatus(
-        name=device.name,
-        device=device.name,
-        description=device.description,
-        models=[
-            worker_pb2.ModelStatus(
-                name=name,
-                aliases=model.aliases,
-                state=worker_pb2.MODEL_STATE_COLD,
-                slots=model.slots or 0,
-            )
-            for name, model in models.items()
-            if model.runs_on(device.name)
-        ],
-    )
+def _with_models(
+    last: worker_pb2.WorkerStatus, before: Settings, settings: Settings
+) -> worker_pb2.WorkerStatus:
+    """The status of a worker with no process. What is known of unchanged models is kept."""
+    known = {model.name: model for model in last.models}
+    status = deepcopy(last)
+    del status.models[:]
+    for name, table in settings.models.items():
+        if not table.runs_on(status.device):
+            continue
+        model = settings.model(name)
+        if name in known and before.models.get(name) == table:
+            status.models.append(known[name])
+        else:
+            status.models.add(name=name, state=worker_pb2.MODEL_STATE_COLD, slots=model.slots or 0)
+        status.models[-1].aliases[:] = model.aliases
+    return status

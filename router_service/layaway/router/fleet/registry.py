@@ -38,9 +38,12 @@ class Fleet:
     ) -> None:
         self.views: list[WorkerView] = []
         """What scheduling reads. Only the fleet changes it."""
-        self._settings = settings
+        self.settings = settings
+        """The latest. A reload, or a command that changes the models, replaces them."""
+        self._supervisor = supervisor
         self._listeners: list[Callable[[WorkerHandle], None]] = []
         self._discovery = Discovery(settings.workers, resolver)
+        self._discovering = asyncio.Lock()
         self._remote: dict[str, RemoteWorker] = {}
         self._by_view: dict[WorkerView, WorkerHandle] = {}
         self._shapes = WeakKeyDictionary[WorkerHandle, set[tuple[str, str, bool]]]()
@@ -64,8 +67,16 @@ class Fleet:
         for worker in self.local:
             self._add(worker)
         await self._discover()
-        if self._discovery.changes:
-            self.spawn(self._keep_discovering())
+        self.spawn(self._keep_discovering())
+
+    async def reconfigure(self, settings: Settings) -> None:
+        """Returns once the local workers have the models, and new remote ones have been tried."""
+        self.settings = self._supervisor.settings = settings
+        self.cold_contexts.reconfigure(settings)
+        await asyncio.gather(*(worker.reconfigure(settings) for worker in self.local))
+        async with self._discovering:
+            self._discovery.retarget(settings.workers)
+            await self._discover()
 
     async def close(self) -> None:
         """Returns when every child has exited."""
@@ -117,14 +128,14 @@ class Fleet:
     async def wait_for_models(self) -> None:
         if self._has_models.is_set():
             return
-        if not self._settings.workers:
+        if not self.settings.workers:
             raise Unavailable("this server has no model: give it a MODEL, or a --worker")
         try:
-            await asyncio.wait_for(self._has_models.wait(), self._settings.worker_wait)
+            await asyncio.wait_for(self._has_models.wait(), self.settings.worker_wait)
         except TimeoutError:
             states = listed(f"{each.name} ({each.view.unavailable})" for each in self.workers)
             raise Unavailable(
-                f"no worker has answered yet at {states or listed(self._settings.workers)}"
+                f"no worker has answered yet at {states or listed(self.settings.workers)}"
             ) from None
 
     def changed(self, worker: WorkerHandle) -> None:
@@ -164,13 +175,14 @@ class Fleet:
 
     async def _keep_discovering(self) -> None:
         while True:
-            await asyncio.sleep(self._settings.dns_interval)
-            await self._discover()
+            await asyncio.sleep(self.settings.dns_interval)
+            async with self._discovering:
+                await self._discover()
 
     async def _discover(self) -> None:
         """One answer may both add a worker and drop the last other, so the new are met first."""
         addresses = await self._discovery.addresses()
-        new = [RemoteWorker(it, self, self._settings) for it in addresses if it not in self._remote]
+        new = [RemoteWorker(it, self, self.settings) for it in addresses if it not in self._remote]
         for worker in new:
             self._remote[worker.address] = worker
             self._add(worker)

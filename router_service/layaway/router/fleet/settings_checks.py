@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from layaway.router.fleet.devices import LocalDevice
 from layaway.router.scheduling.filters import listed
@@ -34,6 +34,15 @@ def check_serve(settings: Settings, devices: Sequence[LocalDevice]) -> None:
             raise ConfigurationError(f"--device {name} is given {count} times")
     if not settings.workers:
         _check_names(settings, devices)
+
+
+def check_devices_run(settings: Settings, idle: Collection[str], working: Collection[str]) -> None:
+    """A device that had no model at the start has no worker, and no share of the cores."""
+    for name, model in settings.models.items():
+        if any(map(model.runs_on, idle)) and not any(map(model.runs_on, working)):
+            raise ConfigurationError(
+                f"models.{name} needs a restart: its device had no model when the server started"
+            )
 
 
 def _check_names(settings: Settings, devices: Sequence[LocalDevice]) -> None:

@@ -18,7 +18,7 @@ class Supervisor:
 
     def __init__(self, settings: Settings, devices: Sequence[LocalDevice]) -> None:
         self.laya_loaded_at: float | None = None
-        self._settings = settings
+        self.settings = settings
         self._children: dict[str, Child] = {}
         # Claimed here, because a worker that is stopped for being idle must keep its folder.
         self._state_dirs = {each.name: claim_state_dir(settings, each.name) for each in devices}
@@ -35,12 +35,12 @@ class Supervisor:
         share = self._cores[device]
         # Idle threads that spin wake sooner, but only on cores of their own. A lone thread has no
         # others to wait for, so it gains nothing.
-        alone = share.exclusive and not self._settings.share_cores and not self.laya_loaded_at
+        alone = share.exclusive and not self.settings.share_cores and not self.laya_loaded_at
         own = {
             "devices": [device],
             "name": device,
             # A GPU's worker borrows free cores, for the layers that it leaves on the CPU.
-            "threads": self._settings.threads if device in self._gpus else share.threads,
+            "threads": self.settings.threads if device in self._gpus else share.threads,
             "share_cores": not (alone and share.threads > 1),
             "preload": False,
             "state_dir": self._state_dirs[device],
@@ -48,7 +48,7 @@ class Supervisor:
         return self._start(device, "layaway.worker", own)
 
     def start_scorer(self) -> Child:
-        threads = self._settings.laya_threads or self._laya_threads
+        threads = self.settings.laya_threads or self._laya_threads
         return self._start(SCORER, "layaway.scorer", {"share_cores": True, "laya_threads": threads})
 
     def is_alive(self, name: str) -> bool:
@@ -68,5 +68,5 @@ class Supervisor:
         return bool(self.laya_loaded_at) and not self._children[device].settings.share_cores
 
     def _start(self, name: str, module: str, own: dict[str, Any]) -> Child:
-        self._children[name] = Child(module, self._settings.model_copy(update=own))
+        self._children[name] = Child(module, self.settings.model_copy(update=own))
         return self._children[name]

@@ -51,7 +51,7 @@ class RequestClassifier:
 
         effort_is_open = bool(request.message.messages) and not request.message.reasoning_effort
         rules = applicable_rules(
-            self._settings.rules, request.model, request.device, effort_is_open
+            self._fleet.settings.rules, request.model, request.device, effort_is_open
         )
         if asked := any(rule.request_class for rule in rules):
             await self._find_class(request, partial(_rules_differ, rules))

@@ -11,6 +11,7 @@ from layaway.router.kv.drain import Drainer
 from layaway.router.kv.prefix_index import PrefixIndex
 from layaway.router.kv.sessions import Sessions
 from layaway.router.requests.accounts import Accounts
+from layaway.router.requests.administration import Administration
 from layaway.router.requests.classification import RequestClassifier
 from layaway.router.requests.client_request import UnaryRequest, UploadRequest
 from layaway.router.requests.generation import GenerationRequest
@@ -34,7 +35,7 @@ TokenRequest = (
 
 
 class Gateway:
-    """Each method is the RPC of its name; `sessions`, `operations` and `scorer` have the others.
+    """Each method is the RPC of its name; its public attributes have the others.
 
     They all raise `LayawayError`, and can be cancelled.
     """
@@ -47,11 +48,13 @@ class Gateway:
         index: PrefixIndex,
         scorer: ScorerClient,
         gate: PublicGate,
+        administration: Administration,
     ) -> None:
         self._http_port = settings.http_port
         self._fleet = fleet
         self._scheduler = scheduler
         self.scorer = scorer
+        self.administration = administration
         self.drainer = Drainer(fleet, scheduler, index)
         self.operations = Operations(fleet, scheduler, self.drainer)
         self.sessions = Sessions(fleet, scheduler, index, on_disk=settings.state_disk != 0)

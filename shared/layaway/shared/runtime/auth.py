@@ -30,6 +30,8 @@ class Caller:
     """The caller's own name for its request, for logs. It need not be unique."""
     call_id: str = ""
     """The router's unique id for the request, by which it finds it in a worker's status."""
+    local: bool = False
+    """It came straight from this machine, and from no web page but the server's own."""
     key_name: str = ""
     """What the status and the metrics call its key. Only routers know it, and its terms."""
     terms: KeyTerms = _DEFAULT_TERMS

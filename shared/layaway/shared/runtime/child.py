@@ -2,7 +2,8 @@
 
 The router starts `python -m layaway.worker` or `python -m layaway.scorer`, and writes the settings
 as one line of JSON to its standard input, where no other user can read a key. The child answers
-with one line on standard output, `{"grpc_port": N, "http_port": N}` or `{"error": "..."}`. It ends
+with one line on standard output, `{"grpc_port": N, "http_port": N}` or `{"error": "..."}`. Each
+further line is new settings to reload, answered with `{"done": true}` or an error. The child ends
 when its standard input closes, which happens however the router dies.
 """
 
@@ -16,40 +17,63 @@ from collections.abc import Callable
 
 from layaway.shared.errors import LayawayError
 from layaway.shared.runtime.logs import configure_logs
+from layaway.shared.runtime.reloading import SettingsSource
 from layaway.shared.settings import Settings
 
 _PR_SET_PDEATHSIG = 1
 
 
-def run_child(service: str, serve: Callable[[Settings, Callable[[int, int], None]], None]) -> None:
+class Parent(SettingsSource):
+    """The process that started this one. Calling it announces the ports."""
+
+    def __init__(self, first: bytes) -> None:
+        super().__init__(self._latest)
+        self._line = first
+        self._unread = self._unanswered = False
+        # Whatever a hook or a native library prints must not be taken for an answer.
+        self._answers = os.fdopen(os.dup(1), "w", buffering=1)
+        os.dup2(2, 1)
+        threading.Thread(target=self._listen, name="parent-watch", daemon=True).start()
+
+    def __call__(self, grpc_port: int, http_port: int) -> None:
+        self.answer(grpc_port=grpc_port, http_port=http_port)
+
+    def answer(self, **fields: object) -> None:
+        self._answers.write(json.dumps(fields) + "\n")
+
+    def report(self, error: str) -> None:
+        """Somebody else's SIGHUP gets no answer."""
+        if self._unanswered:
+            self._unanswered = False
+            self.answer(**{"error": error} if error else {"done": True})
+
+    def _latest(self) -> Settings:
+        self._unanswered, self._unread = self._unread, False
+        return Settings.model_validate_json(self._line)
+
+    def _listen(self) -> None:
+        # A buffered read would hold a lock that the interpreter needs in order to exit.
+        line = b""
+        while data := os.read(0, 1 << 16):
+            if (line := line + data).endswith(b"\n"):
+                self._line, self._unread, line = line, True, b""
+                os.kill(os.getpid(), signal.SIGHUP)
+        os._exit(1)
+
+
+def run_child(service: str, serve: Callable[[Settings, Parent], None]) -> None:
     line = sys.stdin.buffer.readline()
     if not line:
         return
-    _end_with_parent()
-    settings = Settings.model_validate_json(line)
-    configure_logs(f"{service} {settings.name or ''}".strip(), settings)
-    # Whatever a hook or a native library prints must not be taken for the answer.
-    answers = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)
-
-    def announce(grpc_port: int, http_port: int) -> None:
-        print(json.dumps({"grpc_port": grpc_port, "http_port": http_port}), file=answers)
-
-    try:
-        serve(settings, announce)
-    except LayawayError as error:
-        print(json.dumps({"error": str(error)}), file=answers)
-        sys.exit(1)
-
-
-def _end_with_parent() -> None:
     if sys.platform == "linux":
         # This also reaches a child that is stopped, or stuck in native code.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-
-    def wait_for_close() -> None:
-        while os.read(0, 4096):
-            pass
-        os._exit(1)
-
-    threading.Thread(target=wait_for_close, name="parent-watch", daemon=True).start()
+    os.environ.pop("NOTIFY_SOCKET", None)  # Only the parent speaks to systemd.
+    parent = Parent(line)
+    settings = parent.read()
+    configure_logs(f"{service} {settings.name or ''}".strip(), settings)
+    try:
+        serve(settings, parent)
+    except LayawayError as error:
+        parent.answer(error=str(error), code=error.code)
+        sys.exit(1)

@@ -5,6 +5,7 @@ import logging
 from collections import Counter
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import aclosing, asynccontextmanager, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import grpc
@@ -12,6 +13,7 @@ import grpc
 from layaway.shared import limits
 from layaway.shared.errors import DeadlineExceeded, LayawayError, Overloaded, drop_tracebacks
 from layaway.shared.runtime.auth import REQUEST_ID, Gate, current_caller
+from layaway.shared.runtime.listeners import is_direct, peer_host
 from layaway.shared.runtime.offload import offload_if_large
 from layaway.shared.runtime.parsing import parse
 
@@ -89,7 +91,7 @@ class Interceptor(grpc.aio.ServerInterceptor):
         try:
             headers = {k: v for k, v in call.invocation_metadata() or () if isinstance(v, str)}
             caller = self._rpc_gates.get(rpc, self._gate).admit(headers)
-            current_caller.set(caller)
+            current_caller.set(replace(caller, local=is_direct(peer_host(call.peer()), headers)))
             trailers = ((REQUEST_ID, caller.request_id),)
             call.set_trailing_metadata(trailers)
             if self._open > self._max_streams:

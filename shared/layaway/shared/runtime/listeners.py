@@ -3,7 +3,9 @@
 import contextlib
 import ipaddress
 import socket
-from collections.abc import Iterator, Sequence
+import ssl
+from collections.abc import Iterator, Mapping, Sequence
+from urllib.parse import unquote
 
 import grpc
 import uvicorn
@@ -11,7 +13,6 @@ from starlette.types import ASGIApp
 
 from layaway.shared.errors import ConfigurationError
 from layaway.shared.limits import MESSAGE_BYTES
-from layaway.shared.runtime.channels import read_pem
 from layaway.shared.runtime.upgrades import UpgradeDecliningProtocol
 from layaway.shared.settings.server import ServerSettings
 
@@ -26,6 +27,7 @@ _GRPC_OPTIONS = (
     # A client that vanished without closing its connection gives up its slot.
     ("grpc.keepalive_time_ms", 60_000),
 )
+_PROXY_HEADERS = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-real-ip")
 _LONGEST_AGE_MS = 3_600_000
 
 
@@ -35,13 +37,27 @@ def join_address(host: str, port: int) -> str:
 
 def is_loopback(host: str) -> bool:
     try:
-        return ipaddress.ip_address(host).is_loopback
+        # A socket that takes both families shows IPv4 callers with this prefix.
+        return ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback
     except ValueError:
         return host == "localhost"
 
 
+def is_direct(host: str, headers: Mapping[str, str]) -> bool:
+    """Whether a caller is on this machine. Behind a local proxy, every caller seems to be."""
+    return is_loopback(host) and not any(name in headers for name in _PROXY_HEADERS)
+
+
+def peer_host(peer: str) -> str:
+    """The IP address in gRPC's name for a caller, such as `ipv6:%5B::1%5D:4242`."""
+    return unquote(peer).partition(":")[2].rpartition(":")[0].strip("[]")
+
+
 def bind_grpc(
-    settings: ServerSettings, interceptors: Sequence[grpc.aio.ServerInterceptor], internal: bool
+    settings: ServerSettings,
+    interceptors: Sequence[grpc.aio.ServerInterceptor],
+    internal: bool,
+    credentials: grpc.ServerCredentials | None,
 ) -> tuple[grpc.aio.Server, int]:
     # A trial bind comes first: gRPC doesn't say why a bind failed, and reports success when it
     # has bound only one of a name's addresses.
@@ -55,22 +71,16 @@ def bind_grpc(
     server = grpc.aio.server(interceptors=interceptors, options=options)
     address = join_address(settings.host, settings.grpc_port)
     try:
-        if not (settings.tls_cert and settings.tls_key):
+        if credentials is None:
             return server, server.add_insecure_port(address)
-        authority = read_pem(settings.tls_ca) if internal and settings.tls_ca else None
-        credentials = grpc.ssl_server_credentials(
-            [(read_pem(settings.tls_key), read_pem(settings.tls_cert))],
-            root_certificates=authority,
-            require_client_auth=authority is not None,
-        )
         return server, server.add_secure_port(address, credentials)
     except RuntimeError:
-        hint = ", or --tls-cert and --tls-key aren't a PEM pair" if settings.tls_cert else ""
+        hint = ", or gRPC can't use --tls-cert and --tls-key" if credentials else ""
         raise ConfigurationError(f"can't listen on {address}: it is in use{hint}") from None
 
 
 class HttpServer(uvicorn.Server):
-    def __init__(self, app: ASGIApp, settings: ServerSettings, tls: bool) -> None:
+    def __init__(self, app: ASGIApp, settings: ServerSettings, tls: ssl.SSLContext | None) -> None:
         self.socket = _listen(settings.host, settings.http_port, "--http-port")
         self.port: int = self.socket.getsockname()[1]
         config = uvicorn.Config(
@@ -85,8 +95,7 @@ class HttpServer(uvicorn.Server):
             # Longer than clients keep an idle connection, so that they are the ones to close it.
             timeout_keep_alive=75,
             timeout_graceful_shutdown=round(settings.drain_timeout),
-            ssl_certfile=settings.tls_cert if tls else None,
-            ssl_keyfile=settings.tls_key if tls else None,
+            ssl_context_factory=(lambda *_: tls) if tls else None,
         )
         super().__init__(config)
 

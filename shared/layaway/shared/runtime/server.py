@@ -19,11 +19,14 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
+from layaway.shared.runtime.certificates import Certificates
 from layaway.shared.runtime.heap import return_freed_memory
 from layaway.shared.runtime.interceptor import Interceptor
 from layaway.shared.runtime.listeners import HttpServer, bind_grpc, is_loopback, join_address
+from layaway.shared.runtime.reloading import Reloader, SettingsSource
 from layaway.shared.runtime.service import Service
-from layaway.shared.settings.server import ServerSettings
+from layaway.shared.runtime.systemd import notify_systemd
+from layaway.shared.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -33,13 +36,18 @@ OnListening: TypeAlias = Callable[[int, int], None]
 
 def run(
     make_service: Callable[[], Service],
-    settings: ServerSettings,
+    settings: Settings,
     on_listening: OnListening | None = None,
+    source: SettingsSource | None = None,
 ) -> None:
-    """Serves until SIGTERM or SIGINT, then drains. A second signal cuts the draining short."""
+    """Serves until SIGTERM or SIGINT, then drains. A second signal cuts the draining short.
+
+    With a `source`, SIGHUP reloads the settings from it.
+    """
 
     async def main() -> None:
-        server = Server(make_service(), settings)
+        server = Server(make_service(), settings, source)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, server.reload)
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, server.stop)
         trimming = asyncio.create_task(return_freed_memory())
@@ -55,7 +63,9 @@ def run(
 
 
 class Server:
-    def __init__(self, service: Service, settings: ServerSettings) -> None:
+    def __init__(
+        self, service: Service, settings: Settings, source: SettingsSource | None = None
+    ) -> None:
         self._service = service
         self._settings = settings
         self._status = "starting"
@@ -64,7 +74,15 @@ class Server:
         self._health = health.aio.HealthServicer()
         self._interceptor = Interceptor(service.gate, settings.max_streams, service.rpc_gates)
 
-        self._grpc, self.grpc_port = bind_grpc(settings, [self._interceptor], service.internal)
+        certificates = Certificates(settings, service.internal)
+        if source:
+            service.reloader = Reloader(
+                settings, source, service.reloadable, service.reconfigure, certificates
+            )
+
+        self._grpc, self.grpc_port = bind_grpc(
+            settings, [self._interceptor], service.internal, certificates.grpc_credentials()
+        )
         service.register(self._grpc)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
         names = [service.grpc_name, health.SERVICE_NAME, reflection.SERVICE_NAME]
@@ -77,13 +95,16 @@ class Server:
             *service.routes(),
         ]
         self._app = service.wrap(Starlette(routes=routes))
-        # An internal service has only probes and metrics on HTTP, and they hold no secret.
-        self._http = HttpServer(self._handle_http, settings, tls=not service.internal)
+        self._http = HttpServer(self._handle_http, settings, tls=certificates.http)
 
     def stop(self) -> None:
         if self._shutdown:
             self._shutdown.cancel()
         self._stopping.set()
+
+    def reload(self) -> None:
+        if reloader := self._service.reloader:
+            reloader.asked.set()
 
     async def serve(self, on_listening: OnListening | None = None) -> None:
         await self._set_status("starting")
@@ -121,12 +142,16 @@ class Server:
         )
         if on_listening:
             on_listening(self.grpc_port, self._http.port)
+        notify_systemd("READY=1")
+        if reloader := self._service.reloader:
+            await reloader.follow(settings.reload_interval)
 
     def _admits_only_routers(self) -> bool:
         return self._service.internal and bool(self._settings.service_key or self._settings.tls_ca)
 
     async def _drain(self, http: asyncio.Task[None]) -> None:
         log.info("draining")
+        notify_systemd("STOPPING=1")
         await self._set_status("draining")
         await asyncio.sleep(self._settings.drain_delay)
         with contextlib.suppress(TimeoutError):

@@ -2,7 +2,7 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import grpc
@@ -12,6 +12,8 @@ from starlette.types import ASGIApp
 
 from layaway.shared.errors import LayawayError
 from layaway.shared.runtime.auth import Gate
+from layaway.shared.runtime.reloading import Reloader
+from layaway.shared.settings import Settings
 
 SECONDS_BUCKETS = (
     *(0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5),
@@ -49,6 +51,10 @@ class Service(ABC):
     """Only routers call it, so with `tls_ca` it demands their certificate."""
     why_unready = ""
     """What `start` is waiting for, if that may take long. /health shows it."""
+    reloadable: Collection[str] = ()
+    """The fields of the settings that `reconfigure` can change."""
+    reloader: Reloader | None = None
+    """The server sets it, if it knows where its settings came from."""
 
     @abstractmethod
     def register(self, server: grpc.aio.Server) -> None: ...
@@ -70,6 +76,13 @@ class Service(ABC):
 
     async def start(self) -> None:  # noqa: B027
         """The server is unready until this returns."""
+
+    async def reconfigure(self, settings: Settings) -> Collection[str]:
+        """Applies all of `reloadable`, or raises and applies none.
+
+        Returns any further settings that the change affects only after a restart.
+        """
+        return ()
 
     async def drain(self) -> None:  # noqa: B027
         """The server is unready, but takes calls until this returns or `drain_timeout` passes."""

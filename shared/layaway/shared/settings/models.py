@@ -136,8 +136,12 @@ def split_model(argument: str) -> tuple[str, str]:
     name, equals, source = argument.partition("=")
     if equals and "/" not in name:
         return name, source
-    name = PurePath(argument).name or "model"
-    return (name[:-5] if name.lower().endswith(".gguf") else name), argument
+    return default_name(argument), argument
+
+
+def default_name(source: str) -> str:
+    name = PurePath(source).name or "model"
+    return name[:-5] if name.lower().endswith(".gguf") else name
 
 
 def split_hub_id(source: str) -> tuple[str, str | None] | None:

@@ -12,11 +12,13 @@ _LONGEST_STEP = 300
 def device_progress(worker: Worker) -> int:
     """Tenths of a second that the device's thread has computed.
 
-    The thread spins while it waits for a GPU, even for one that has hung, so there it's always 0.
+    The thread spins while it waits for a GPU, even for one that has hung, so there it doesn't
+    count. Steps are added, because the status leaves out a removed model that is finishing replies.
     """
+    steps = sum(model.totals.steps for model in worker.residency.models)
     if worker.device.is_cpu and worker.thread.step_seconds < _LONGEST_STEP:
-        return int(worker.thread.cpu_seconds * 10)
-    return 0
+        return steps + int(worker.thread.cpu_seconds * 10)
+    return steps
 
 
 def load_progress() -> int:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import socket
+from collections.abc import Collection
 from contextlib import suppress
 
 import grpc
@@ -30,6 +31,7 @@ _SAVING_SECONDS = 30
 
 class WorkerService(Service):
     grpc_name = "layaway.v1.WorkerService"
+    reloadable = ("models",)
 
     def __init__(self, settings: Settings, device: Device) -> None:
         self.gate = InternalGate(settings)
@@ -67,6 +69,14 @@ class WorkerService(Service):
                     await residency.facts(model)
         await asyncio.wrap_future(self._scanned)
 
+    async def reconfigure(self, settings: Settings) -> Collection[str]:
+        """With `preload`, new models that fit are activated. One that fails waits for a request."""
+        for model in await self._worker.set_models(settings):
+            if settings.preload and not self._would_evict(model):
+                with suppress(LayawayError):
+                    await self._worker.residency.activate(model)
+        return ()
+
     async def drain(self) -> None:
         """Finishes the requests, then waits for routers to copy sessions away and disconnect."""
         try:
@@ -82,7 +92,7 @@ class WorkerService(Service):
             await asyncio.wait_for(self._worker.close(), _SAVING_SECONDS)
         except TimeoutError:
             log.error("gave up saving cached state after %d s", _SAVING_SECONDS)
-        if loading := [model.name for model in self._worker.models.values() if model.loading]:
+        if loading := [model.name for model in self._worker.residency.models if model.loading]:
             # A normal exit would wait for the loading thread, and a download can take hours.
             # Partial files are ignored at the next start.
             log.info("leaving while %s loads", ", ".join(loading))

@@ -76,7 +76,7 @@ class StatusReporter:
             slots=model.settings.slots or DEFAULT_SLOTS,
             device_bytes=model.device_bytes,
             required_bytes=worker.residency.required_bytes(model),
-            work=[_work(active) for active in worker.requests if active.model is model],
+            work=[_work(active) for active in worker.requests if active.model.name == model.name],
             pausable=True,
             steps=model.totals.steps,
             chat_format=model.chat_format,

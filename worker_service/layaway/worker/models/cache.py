@@ -10,7 +10,7 @@ import logging
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -59,20 +59,24 @@ class ModelCacheEntry:
 
     folder: Path
     name: str
+    source: str = ""
+    """As an operator would write it."""
 
     @classmethod
     def of(cls, source: Source, quant: str) -> Self:
         match source:
             case GgufFile(path):
-                label, identity = path.stem, str(path)
+                label, identity, text = path.stem, str(path), str(path)
             case Folder(path):
-                label, identity = f"{path.name}-{quant}", f"{path} {quant}"
+                label, identity, text = f"{path.name}-{quant}", f"{path} {quant}", str(path)
             case HubModel(repository, tag):
                 variant = (tag or quant).lower()
                 label = f"{repository.partition('/')[2]}-{variant}"
                 identity = f"{repository}:{variant} {tag is None}"
+                text = f"{repository}:{tag}" if tag else repository
         digest = hashlib.sha256(os.fsencode(identity)).hexdigest()[:12]
-        return cls(cache_dir().absolute() / "models", f"{label.replace('/', '-')[:60]}-{digest}")
+        name = f"{label.replace('/', '-')[:60]}-{digest}"
+        return cls(cache_dir().absolute() / "models", name, text)
 
     def picked(self, quant: str | None) -> "ModelCacheEntry":
         """Where to record the GGUF that was picked from a hub repository with no tag.
@@ -80,7 +84,7 @@ class ModelCacheEntry:
         No `quant` and `q8_0` convert alike, so they share an entry, but they pick different files.
         Release 0.1.0 recorded its pick in the shared entry, so that is read too.
         """
-        return ModelCacheEntry(self.folder, f"{self.name}-{'asked' if quant else 'default'}")
+        return replace(self, name=f"{self.name}-{'asked' if quant else 'default'}")
 
     @property
     def gguf(self) -> Path:
@@ -88,12 +92,27 @@ class ModelCacheEntry:
         return self.folder / f"{self.name}.gguf"
 
     @property
-    def _record(self) -> Path:
+    def record(self) -> Path:
         return self.folder / "records" / f"{self.name}.json"
+
+    @property
+    def commit(self) -> str | None:
+        """The hub's commit that it was made from, if that was recorded."""
+        with suppress(OSError, ValueError):
+            return json.loads(self.record.read_bytes()).get("commit") or None
+        return None
+
+    def forget(self) -> None:
+        self.record.unlink(missing_ok=True)
+
+    def note_use(self) -> None:
+        """A record's own modification time is that of the model's last use."""
+        with suppress(OSError):
+            os.utime(self.record)
 
     def read(self) -> ModelFile | None:
         try:
-            record = json.loads(self._record.read_bytes())
+            record = json.loads(self.record.read_bytes())
             recorded = [Stamp(*stamp) for stamp in record["files"]]
             current = stamps(Path(stamp.path) for stamp in recorded)
             if record["version"] != _VERSION or current != recorded:
@@ -110,17 +129,18 @@ class ModelCacheEntry:
         from layaway.worker.models.describing import describe_memory
 
         memory = asdict(describe_memory(gguf))
-        with suppress(OSError), open_atomically(self._record, 0o666) as file:
+        with suppress(OSError), open_atomically(self.record, 0o666) as file:
             file.write(json.dumps(record | {"memory": memory}, indent=1).encode())
         return memory
 
-    def write(self, model: ModelFile, files: list[Stamp]) -> None:
+    def write(self, model: ModelFile, files: list[Stamp], commit: str = "") -> None:
         fields = asdict(model)
         memory = fields.pop("memory")
         fields[_KV_VALUES] = model.memory.token_values + model.memory.window_token_values
         record = {"version": _VERSION, "files": files, "model": fields, "memory": memory}
+        record |= {"source": self.source, "commit": commit}
         try:
-            with replacing(self._record) as partial:
+            with replacing(self.record) as partial:
                 partial.write_text(json.dumps(record, indent=1, default=str))
         except OSError as error:
             log.warning("%s will be checked again at every start: %s", model.path, error)
@@ -132,6 +152,6 @@ class ModelCacheEntry:
         with ExitStack() as held:
             # A read-only cache needs no lock, and a GGUF can be run without writing to it.
             with suppress(OSError):
-                self._record.parent.mkdir(parents=True, exist_ok=True)
-                held.enter_context(FileLock(self._record.with_name(f"{self.name}.lock")))
+                self.record.parent.mkdir(parents=True, exist_ok=True)
+                held.enter_context(FileLock(self.record.with_name(f"{self.name}.lock")))
             yield

@@ -7,21 +7,28 @@ from layaway.worker.models.quants import DEFAULT_QUANT
 from layaway.worker.models.sources import parse_source
 
 
-def fetch(source: str, quant: str | None = None, *, may_install: bool = False) -> ModelFile:
+def fetch(
+    source: str, quant: str | None = None, *, may_install: bool = False, refresh: bool = False
+) -> ModelFile:
     """Download, convert and check `source`, as far as an earlier call hasn't.
 
     `quant` is what safetensors are converted to, and which GGUF of a hub repository is taken
     when the source names none. A GGUF always runs as it is. With `may_install`, llama.cpp's
-    converter is installed if the model needs it. Any number of threads and processes may call
-    this at once: one works while the others wait.
+    converter is installed if the model needs it. With `refresh`, the hub is asked whether it has a
+    later commit. Any number of threads and processes may call this at once: one works while the
+    others wait.
     """
     parsed, quant = parse_source(source), quant.lower() if quant else None
     entry = ModelCacheEntry.of(parsed, quant or DEFAULT_QUANT)
 
     def cached() -> ModelFile | None:
-        return entry.picked(quant).read() or entry.read()
+        for each in (entry.picked(quant), entry):
+            if model := each.read():
+                each.note_use()
+                return model
+        return None
 
-    if model := cached():
+    if not refresh and (model := cached()):
         return model
 
     # Imported late, so that a cached model starts without numpy and the hub's client.
@@ -29,6 +36,9 @@ def fetch(source: str, quant: str | None = None, *, may_install: bool = False) -
 
     try:
         with entry.lock():
-            return cached() or Preparation(entry, quant, may_install).run(parsed)
+            preparation = Preparation(entry, quant, may_install)
+            if (model := cached()) is None:
+                return preparation.run(parsed)
+            return (refresh and preparation.refresh(parsed)) or model
     except OSError as error:
         raise FailedPrecondition(f"can't prepare the model {source}: {error}") from error

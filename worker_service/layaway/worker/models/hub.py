@@ -13,8 +13,10 @@ import httpx2
 from huggingface_hub import HfApi, errors
 
 from layaway.shared.errors import FailedPrecondition, NotFound, Unavailable
+from layaway.worker.models.downloads import noting_downloads
 from layaway.worker.models.header import SPLIT_SUFFIX
 from layaway.worker.models.picking import models_among
+from layaway.worker.models.progress import reporting_bars
 
 _SETTINGS = (
     "config.json",
@@ -44,20 +46,23 @@ class Repository:
     files: tuple[str, ...]
     offline_copy: Path | None = None
     """What was downloaded earlier, when the hub can't be reached."""
+    commit: str = ""
 
     @classmethod
-    def open(cls, name: str) -> Self:
+    def open(cls, name: str, *, may_be_offline: bool = True) -> Self:
         try:
             with _explained(name):
                 info = HfApi().model_info(name, timeout=_LISTING_TIMEOUT_SECONDS)
         except Unavailable:
-            if copy := downloaded_copy(name):
+            if may_be_offline and (copy := downloaded_copy(name)):
                 files = (path.relative_to(copy).as_posix() for path in copy.rglob("*"))
                 offline = cls(name, tuple(files), copy)
                 if offline.has_safetensors or offline.ggufs:
                     return offline
             raise
-        return cls(name, tuple(file.rfilename for file in info.siblings or ()))
+        return cls(
+            name, tuple(file.rfilename for file in info.siblings or ()), commit=info.sha or ""
+        )
 
     @property
     def has_safetensors(self) -> bool:
@@ -97,9 +102,10 @@ class Repository:
     def download(self, files: Iterable[str]) -> Path:
         if self.offline_copy:
             return self.offline_copy
-        with _explained(self.name):
+        with _explained(self.name), noting_downloads(self.name):
+            bars = reporting_bars(f"Downloading {self.name}")
             patterns = [escape(file) for file in files]
-            folder = HfApi().snapshot_download(self.name, allow_patterns=patterns)
+            folder = HfApi().snapshot_download(self.name, allow_patterns=patterns, tqdm_class=bars)
         return Path(str(folder))
 
 

@@ -40,6 +40,19 @@ class Preparation:
                 with repository.blaming_outage():
                     return self._from_hub(repository, tag)
 
+    def refresh(self, source: Source) -> ModelFile | None:
+        """Prepares a hub model's latest commit. None if that is the one in the cache."""
+        if not isinstance(source, HubModel):
+            return None
+        repository = Repository.open(source.repository, may_be_offline=False)
+        picked = self.entry.picked(self.quant)
+        if repository.commit == (picked if picked.read() else self.entry).commit:
+            return None
+        model = self._from_hub(repository, source.tag)
+        if picked.read() != model:
+            picked.forget()
+        return model
+
     def _from_folder(self, folder: Path) -> ModelFile:
         quant = self.quant or quants.DEFAULT_QUANT
         quants.check_quant(quant)
@@ -67,13 +80,17 @@ class Preparation:
             installation = self._installation(source, refusal)
             repository.download(filter(staging.is_settings_file, repository.files))
         checkpoint = repository.download_checkpoint()
-        return self._convert(checkpoint, repository.name, quant, installation, [])
+        return self._convert(
+            checkpoint, repository.name, quant, installation, [], repository.commit
+        )
 
     def _download(self, repository: Repository, tag: str | None) -> ModelFile:
         file = picking.pick(repository.name, repository.files, tag, self.quant)
         source_fingerprint = fingerprints.of_hub_gguf(repository.name, picking.model_name(file))
         entry = self.entry if tag else self.entry.picked(self.quant)
-        return _record(entry, repository.download_gguf(file), [], source_fingerprint)
+        return _record(
+            entry, repository.download_gguf(file), [], source_fingerprint, repository.commit
+        )
 
     def _installation(self, source: str, refusal: str) -> Installation:
         """llama.cpp's converter, for a model that ours refuses."""
@@ -96,6 +113,7 @@ class Preparation:
         quant: str,
         installation: Installation | None,
         inputs: list[Stamp],
+        commit: str = "",
     ) -> ModelFile:
         """By our own converter, unless llama.cpp's `installation` is given."""
         convert = partial(converter.convert, installation) if installation else llama.convert
@@ -104,7 +122,7 @@ class Preparation:
         source_fingerprint = (
             fingerprints.of_checkpoint(read_tensors(checkpoint)) if installation else None
         )
-        return _record(self.entry, self.entry.gguf, inputs, source_fingerprint)
+        return _record(self.entry, self.entry.gguf, inputs, source_fingerprint, commit)
 
 
 def _require_weights(folder: Path) -> None:
@@ -130,11 +148,15 @@ def _write(convert: Callable[[Path, str], None], quant: str, target: Path) -> No
 
 
 def _record(
-    entry: ModelCacheEntry, gguf: Path, inputs: list[Stamp], source_fingerprint: str | None = None
+    entry: ModelCacheEntry,
+    gguf: Path,
+    inputs: list[Stamp],
+    source_fingerprint: str | None = None,
+    commit: str = "",
 ) -> ModelFile:
     parts = split_parts(gguf)
     # Stamped before it is read, so that a file still being written doesn't match afterwards.
     files = inputs + stamps(parts)
     model = describe(parts, source_fingerprint)
-    entry.write(model, files)
+    entry.write(model, files, commit)
     return model

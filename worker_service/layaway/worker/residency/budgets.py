@@ -1,10 +1,11 @@
 """A worker's budgets: what the operator set, or else a share of what the machine has free."""
 
 import shutil
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Protocol
+from weakref import ref
 
 from layaway.shared.errors import ContextLimit
 from layaway.shared.settings.models import DEFAULT_CONTEXT, ModelSettings
@@ -19,14 +20,18 @@ _MIN_STATE_DISK, _MAX_STATE_DISK = 4 << 30, 64 << 30
 _MIN_CPU_CONTEXT = 1024
 
 
+class MemoryHolder(Protocol):
+    @property
+    def device_bytes(self) -> int: ...
+
+
 class MemoryBudget:
     """The device memory that ACTIVE models share. Any thread may read it."""
 
     def __init__(self, device: Device, settings: WorkerSettings) -> None:
         chosen = settings.memory_budget
         self.total = int(device.memory_bytes * _DEVICE_SHARE) if chosen is None else int(chosen)
-        self.holders: list[Callable[[], int]] = []
-        """Each tells what one model holds."""
+        self._holders: list[ref[MemoryHolder]] = []
         self.promised = 0
         """What a model that is being activated will hold."""
         self._device = device
@@ -34,7 +39,11 @@ class MemoryBudget:
 
     @property
     def used(self) -> int:
-        return sum(held() for held in self.holders)
+        return sum(holder.device_bytes for each in self._holders if (holder := each()))
+
+    def add_holder(self, holder: MemoryHolder) -> None:
+        """The reference is weak, so that a model that is no longer served can be freed."""
+        self._holders = [*(each for each in self._holders if each()), ref(holder)]
 
     def spare(self, facts: Facts, held: int) -> int:
         """The bytes by which the pool of a model that holds `held` may grow."""

@@ -91,7 +91,7 @@ class Model:
         self._draft = DraftLoader(settings, resources.device) if settings.draft else None
         self._event = HookEvent(name, settings.source, resources.device.name)
         self._lock = asyncio.Lock()
-        resources.budget.holders.append(lambda: self.device_bytes)
+        resources.budget.add_holder(self)
 
     @property
     def state(self) -> ResidencyState:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import defaultdict
 from collections.abc import AsyncIterator, Coroutine, Iterable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
@@ -51,7 +52,9 @@ class Residency:
         self._thread = resources.thread
         self._settings = settings
         self._changes = resources.changes
-        self._uses = {model: _Use() for model in models}
+        self._served = list(models)
+        self._uses = defaultdict(_Use, {model: _Use() for model in self._served})
+        """It also holds models that are no longer served, for as long as anything uses them."""
         self._activation_lock = asyncio.Lock()
         """Models take the device one at a time, in the order that they asked."""
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -60,6 +63,15 @@ class Residency:
     def used_bytes(self) -> int:
         return self._budget.used
 
+    @property
+    def models(self) -> list[Model]:
+        return list(self._uses)
+
+    def keep_only(self, models: Iterable[Model]) -> None:
+        """Any other model is unloaded and forgotten as soon as it is idle."""
+        self._served = list(models)
+        self._changes.notify()
+
     def required_bytes(self, model: Model) -> int:
         """On a GPU, a model that is too large can keep some layers on the CPU."""
         needed = model.required_bytes
@@ -67,6 +79,12 @@ class Residency:
 
     async def facts(self, model: Model) -> Facts:
         return model.facts or await self._shielded(model.inspect())
+
+    async def prepare(self, model: Model) -> None:
+        """Fetches and checks a model that is about to be served."""
+        self._served.append(model)
+        self._uses[model] = _Use()
+        await self.facts(model)
 
     async def current_facts(self, model: Model) -> Facts:
         """Reads a COLD model's files again, since they may have been replaced."""
@@ -125,6 +143,7 @@ class Residency:
         """Runs for ever, stepping down the models that are idle or whose backend has failed."""
         while True:
             changed, now = self._changes.next, time.monotonic()
+            self._forget_unserved()
             self._find_room_for_pools()
             deadlines = self._shrink_idle_pools(now)
             for model, use in self._uses.items():
@@ -134,6 +153,12 @@ class Residency:
                         break
                     deadlines.append(deadline)
             await wait_for(changed, min(deadlines) - now if deadlines else None)
+
+    def _forget_unserved(self) -> None:
+        for model, use in list(self._uses.items()):
+            gone = model.state is ResidencyState.COLD and not (model.loading or use.stepping_down)
+            if gone and use.idle and model not in self._served:
+                del self._uses[model]
 
     def _shrink_idle_pools(self, now: float) -> list[float]:
         """Returns the times at which further pools will have been idle for long enough."""
@@ -177,6 +202,8 @@ class Residency:
         if use.stepping_down or model.loading:
             return []
         if model.engine and model.engine.fault:
+            return [(0, ResidencyState.COLD)]
+        if model not in self._served and use.idle and model.state > ResidencyState.COLD:
             return [(0, ResidencyState.COLD)]
         settings = self._settings
         lowest = ResidencyState.WARM if model.settings.keep_warm else ResidencyState.COLD

@@ -26,7 +26,7 @@ class Endpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, caller = Request(scope, receive), current_caller.get()
         try:
-            body = await _read_body(request) if request.method == "POST" else b""
+            body = await _read_body(request) if request.method in ("POST", "DELETE") else b""
         except ClientDisconnect:
             return
         except BadRequest as error:

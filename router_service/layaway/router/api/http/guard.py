@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Sequence
+from dataclasses import replace
 
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.middleware.cors import CORSMiddleware
@@ -12,6 +13,7 @@ from layaway.router.api.http.origins import Origins
 from layaway.router.api.http.protocol import HttpProtocol, protocol_at
 from layaway.shared.errors import LayawayError, Overloaded, PermissionDenied
 from layaway.shared.runtime.auth import REQUEST_ID, Caller, PublicGate, current_caller
+from layaway.shared.runtime.listeners import is_direct
 from layaway.shared.settings.server import ServerSettings
 
 _PROBES = {"/health", "/health/live", "/metrics"}
@@ -38,7 +40,7 @@ class Guard:
         self._cors = CORSMiddleware(
             self._answer,
             allow_origin_regex=".*",
-            allow_methods=("GET", "POST"),
+            allow_methods=("GET", "POST", "DELETE"),
             allow_headers=["*"],
             allow_private_network=True,
             expose_headers=(REQUEST_ID, "x-layaway-worker", "retry-after"),
@@ -73,7 +75,9 @@ class Guard:
             raise PermissionDenied("this origin isn't listed in --allow-origin")
         if scope["path"] in self._public:
             return self._app
-        current_caller.set(self._gate.admit(headers))
+        host, _ = scope.get("client") or ("", 0)
+        local = is_direct(host, headers) and self._origins.is_own_page(headers)
+        current_caller.set(replace(self._gate.admit(headers), local=local))
         if self._open >= self._max_streams:
             raise Overloaded(f"{self._max_streams} requests are open, the limit (max_streams)")
         return self._counted

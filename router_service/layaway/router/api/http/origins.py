@@ -1,7 +1,7 @@
 """Which web pages may call the server."""
 
 import ipaddress
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from urllib.parse import urlsplit
 
 from layaway.shared.errors import ConfigurationError, PermissionDenied
@@ -27,7 +27,7 @@ class Origins:
             return
         host, origin = headers.get("host", ""), headers.get("origin")
         # After DNS rebinding a stranger's page counts as same-origin; only Host gives it away.
-        if self._loopback and host and not self._is_ours(host):
+        if self._loopback and host and not self._is_ours(host, self._hosts):
             raise PermissionDenied(
                 f"this server has no key, and doesn't answer to the name {host!r}; "
                 "use localhost, or start it with --api-key or --allow-origin"
@@ -39,10 +39,16 @@ class Origins:
                 f"pages of {origin!r} may not call this server; start it with --allow-origin"
             )
 
-    def _is_ours(self, host: str) -> bool:
+    def is_own_page(self, headers: Mapping[str, str]) -> bool:
+        """Whether it is from no page, or from the server's own. `--allow-origin` plays no part."""
+        host, origin = headers.get("host", ""), headers.get("origin")
+        same_origin = origin is None or origin.lower().partition("://")[2] == host.lower()
+        return same_origin and self._is_ours(host, ("localhost",))
+
+    def _is_ours(self, host: str, names: Collection[str | None]) -> bool:
         try:
             name = (urlsplit(f"//{host}").hostname or "").removesuffix(".")
-            if name not in self._hosts and not name.endswith(".localhost"):
+            if name not in names and not name.endswith(".localhost"):
                 ipaddress.ip_address(name)
         except ValueError:
             return False

@@ -1,7 +1,7 @@
 """Ollama's routes."""
 
 from layaway.router.api.http.protocol import HttpProtocol
-from layaway.router.api.ollama import embeddings, generation, models
+from layaway.router.api.ollama import administration, embeddings, generation, models
 from layaway.router.api.ollama.errors import ollama_error
 
 OLLAMA = HttpProtocol(
@@ -11,6 +11,8 @@ OLLAMA = HttpProtocol(
         ("POST", "/api/embed", embeddings.embed),
         ("POST", "/api/embeddings", embeddings.embed_one),
         ("POST", "/api/show", models.show),
+        ("POST", "/api/pull", administration.pull),
+        ("DELETE", "/api/delete", administration.delete),
         ("GET", "/api/tags", models.tags),
         ("GET", "/api/ps", models.running),
         ("GET", "/api/version", models.version),
