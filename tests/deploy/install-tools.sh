@@ -6,12 +6,13 @@ set -eu
 tools="${XDG_CACHE_HOME:-$HOME/.cache}/layaway/deploy-tools"
 
 # conda-forge's Prometheus has no promtool.
-if ! command -v prometheus >/dev/null || ! command -v promtool >/dev/null; then
+if ! command -v prometheus >/dev/null || ! command -v promtool >/dev/null ||
+    ! command -v systemd-analyze >/dev/null; then
     sudo=""
     [ "$(id -u)" -eq 0 ] || sudo="sudo"
     $sudo apt-get update -qq
     $sudo env DEBIAN_FRONTEND=noninteractive \
-        apt-get install -qq -y --no-install-recommends prometheus
+        apt-get install -qq -y --no-install-recommends prometheus systemd
 fi
 
 for program in kube-apiserver kube-controller-manager etcd helm kubectl docker-compose; do
