@@ -163,6 +163,7 @@ def test_the_schema_allows_every_setting_that_the_chart_does_not_set_itself():
     the_charts_own = {
         *("host", "grpc_port", "http_port", "drain_delay", "drain_timeout"),
         *("api_key", "keys", "operator_key", "service_key"),
+        *("keys_dir", "reload_interval", "join_port", "fleet_port"),
         *("tls_cert", "tls_key", "tls_ca", "tls_server_name"),
         *("name", "device", "models", "state_dir"),
     }
@@ -254,7 +255,11 @@ def test_each_service_is_given_only_the_secrets_that_it_needs(full):
         sources = (each.get("valueFrom", {}) for each in container_of(full, name)["env"])
         return {each["secretKeyRef"]["key"] for each in sources if "secretKeyRef" in each}
 
-    assert secrets("layaway-router") == {"api-keys", "operator-key", "service-key"}
+    def mounts_the_keys(name):
+        return "keys" in [mount["name"] for mount in container_of(full, name)["volumeMounts"]]
+
+    assert mounts_the_keys("layaway-router")
+    assert not (mounts_the_keys("layaway-worker-cpu") or mounts_the_keys("layaway-scorer"))
     assert secrets("layaway-worker-cpu") == secrets("layaway-scorer") == {"service-key", "token"}
 
 

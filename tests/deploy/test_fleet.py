@@ -55,6 +55,30 @@ def test_a_worker_added_behind_the_same_name_gets_work(node):
         wait_until(lambda: ready_workers(client) == names(node.running("worker")))
 
 
+def test_a_new_model_and_a_new_key_reach_the_pods_that_are_running(node):
+    pods, values = node.running(), HERE / "local-values.yaml"
+    added = "--set=workers[0].models.added.source=/models/tiny.gguf"
+    node.cluster.install(node.namespace, "--values", values, added)
+    keys = node.secret("layaway-keys")["api-keys"] + ",another"
+    patch = json.dumps({"stringData": {"api-keys": keys}})
+    node.cluster.kubectl("patch", "secret/layaway-keys", f"-n{node.namespace}", f"--patch={patch}")
+    for pod in pods:
+        pod.update_volumes()
+
+    wait_until(lambda: all("reloaded: api_key" in pod.log for pod in node.running("router")))
+    wait_until(lambda: all("reloaded: models.added" in pod.log for pod in node.running("worker")))
+    node.settle()
+    with Client(node) as client:
+        client.metadata = [("authorization", "Bearer another")]
+        *_, last = client.stream("Hello", model="added", max_tokens=2)
+    assert last.result.model == "added"
+    assert node.running() == pods
+    original = json.dumps({"stringData": {"api-keys": keys.removesuffix(",another")}})
+    node.cluster.kubectl(
+        "patch", "secret/layaway-keys", f"-n{node.namespace}", f"--patch={original}"
+    )
+
+
 def test_an_upgrade_replaces_every_pod_under_load_and_cuts_no_reply(node):
     old = node.running()
     with Client(node) as client:

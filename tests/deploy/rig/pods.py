@@ -41,10 +41,15 @@ class Pod:
             mount["mountPath"]: self._folder_of(volumes[mount["name"]])
             for mount in self._container["volumeMounts"]
         }
-        for volume in volumes.values():
-            for name, text in self._files_of(volume).items():
-                (self._folder_of(volume) / name).write_text(self._localise(text))
+        self.update_volumes()
         self.start()
+
+    def update_volumes(self):
+        """As the kubelet does about once a minute."""
+        for volume in self.manifest["spec"]["volumes"]:
+            for name, text in self._files_of(volume).items():
+                (self.folder / "written").write_text(self._localise(text))
+                (self.folder / "written").replace(self._folder_of(volume) / name)
 
     def start(self):
         container = self._container

@@ -4,6 +4,7 @@
 {{- $values := .values -}}
 {{- $router := eq .component "router" -}}
 {{- $tls := and $all.tls.existingSecret (or $router $all.tls.mutual) -}}
+{{- $keys := and $router $all.auth.enabled -}}
 {{- $scheme := and $tls $router | empty | ternary "HTTP" "HTTPS" -}}
 automountServiceAccountToken: false
 enableServiceLinks: false
@@ -43,6 +44,11 @@ containers:
       - --http-port=8080
       - --drain-delay={{ $values.drainDelaySeconds }}
       - --drain-timeout={{ $values.drainTimeoutSeconds }}
+      {{- /* The kubelet updates mounted files in place, and signals nobody. */}}
+      - --reload-interval=2
+      {{- if $keys }}
+      - --keys-dir=/etc/layaway/keys
+      {{- end }}
       {{- if $tls }}
       - --tls-cert=/etc/layaway/tls/tls.crt
       - --tls-key=/etc/layaway/tls/tls.key
@@ -82,6 +88,9 @@ containers:
     volumeMounts:
       - {name: settings, mountPath: /etc/layaway/settings, readOnly: true}
       - {name: tmp, mountPath: /tmp}
+      {{- if $keys }}
+      - {name: keys, mountPath: /etc/layaway/keys, readOnly: true}
+      {{- end }}
       {{- if $tls }}
       - {name: tls, mountPath: /etc/layaway/tls, readOnly: true}
       {{- end }}
@@ -99,6 +108,10 @@ volumes:
     configMap: {name: {{ .name }}}
   - name: tmp
     emptyDir: {}
+  {{- if $keys }}
+  - name: keys
+    secret: {secretName: {{ include "layaway.keysSecret" .root | quote }}}
+  {{- end }}
   {{- if $tls }}
   - name: tls
     secret: {secretName: {{ $all.tls.existingSecret | quote }}}
@@ -130,19 +143,10 @@ volumes:
 {{- define "layaway.env" -}}
 {{- $all := .root.Values -}}
 {{- $router := eq .component "router" -}}
-{{- if $all.auth.enabled }}
-{{- $keys := dict "LAYAWAY_SERVICE_KEY" "service-key" }}
-{{- if $router }}
-{{- $keys = merge $keys (dict "LAYAWAY_API_KEY" "api-keys" "LAYAWAY_OPERATOR_KEY" "operator-key") }}
-{{- range $name, $_ := $all.auth.keys }}
-{{- $keys = set $keys (print "LAYAWAY_KEY_" ($name | replace "-" "_" | upper)) (print "key-" $name) }}
-{{- end }}
-{{- end }}
-{{- range $variable, $key := $keys }}
-- name: {{ $variable }}
+{{- if and $all.auth.enabled (not $router) }}
+- name: LAYAWAY_SERVICE_KEY
   valueFrom:
-    secretKeyRef: {name: {{ include "layaway.keysSecret" $.root | quote }}, key: {{ $key }}}
-{{- end }}
+    secretKeyRef: {name: {{ include "layaway.keysSecret" .root | quote }}, key: service-key}
 {{- end }}
 - {name: HOME, value: /tmp}
 {{- if not $router }}

@@ -5,7 +5,10 @@ and settings (the chart's own, which those in values override).
 */}}
 {{- define "layaway.workload" -}}
 {{- $values := .values -}}
-{{- $settings := mergeOverwrite (dict "log_format" "json") .settings $values.settings | toToml -}}
+{{- $table := mergeOverwrite (dict "log_format" "json") .settings $values.settings -}}
+{{- $settings := toToml $table -}}
+{{- /* Running pods reload the others, so only a change of these replaces them. */ -}}
+{{- $fixed := omit $table "models" "rules" "keys" "worker" | toToml -}}
 {{- /* Helm reads every number as a float. */ -}}
 {{- $settings = regexReplaceAll `(?m)( = -?\d+)\.0$` $settings "${1}" -}}
 apiVersion: v1
@@ -49,7 +52,7 @@ spec:
         {{- toYaml . | nindent 8 }}
         {{- end }}
       annotations:
-        checksum/settings: {{ sha256sum $settings | quote }}
+        checksum/settings: {{ sha256sum $fixed | quote }}
         {{- with $values.podAnnotations }}
         {{- toYaml . | nindent 8 }}
         {{- end }}

@@ -32,21 +32,22 @@ def read_file(path: Path) -> dict[str, Any]:
     return table
 
 
-def read_keys(folder: object) -> dict[str, Any]:
-    """The keys in `keys_dir`, as a Kubernetes Secret or systemd's credentials lay them out."""
+def read_keys(folder: object) -> tuple[dict[str, Any], dict[str, str]]:
+    """The settings and the named keys in `keys_dir`, as a Kubernetes Secret lays them out."""
     if not isinstance(folder, str | Path):
-        return {}
+        return {}, {}
     folder = Path(os.path.expanduser(folder))  # noqa: PTH111
-    found = {key: folder / name for name, key in _KEY_FILES.items() if (folder / name).exists()}
+    paths = [*(folder / name for name in _KEY_FILES), *folder.glob("key-*")]
     try:
-        keys = {key: read_text(path).strip() for key, path in found.items()}
+        found = {path.name: read_text(path).strip() for path in paths if path.exists()}
     except InvalidArgument as error:
         raise ConfigurationError(str(error)) from None
     # A volume that isn't mounted must not leave the server without keys.
-    if not any(keys.values()):
+    if not any(found.values()):
         raise ConfigurationError(f"keys_dir: {folder} has no key in {', '.join(_KEY_FILES)}")
-    keys["api_key"] = keys.get("api_key", "").replace("\n", ",")
-    return {key: value for key, value in keys.items() if value}
+    found["api-keys"] = found.get("api-keys", "").replace("\n", ",")
+    settings = {key: value for name, key in _KEY_FILES.items() if (value := found.pop(name, ""))}
+    return settings, {name.removeprefix("key-"): key for name, key in found.items()}
 
 
 def _parse(path: Path, text: str) -> dict[str, Any]:

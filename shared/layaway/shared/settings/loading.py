@@ -30,7 +30,7 @@ def load_settings(
     given = {key: value for key, value in (flags or {}).items() if value not in (None, [], ())}
     values: dict[str, Any] = {}
     file, variables = read_file(config) if config else {}, _read_variables(environment)
-    keys = read_keys((file | variables | given).get("keys_dir"))
+    keys, named_keys = read_keys((file | variables | given).get("keys_dir"))
     for layer in (file, keys, variables, given):
         for plural, singular in _KEYS.items():
             if plural != singular and {plural, singular} <= layer.keys():
@@ -39,7 +39,7 @@ def load_settings(
 
     arguments = models or filter(None, environment.get("LAYAWAY_MODELS", "").split(","))
     values["models"] = _merge_models(arguments, values.get("models", {}))
-    values["keys"] = _merge_keys(values.get("keys", {}), environment)
+    values["keys"] = _merge_keys(values.get("keys", {}), environment, named_keys)
     try:
         return Settings.model_validate(values)
     except ValidationError as error:
@@ -75,11 +75,11 @@ def _merge_models(arguments: Iterable[str], tables: Any) -> dict[str, Any]:
     return models | {name: table for name, table in tables.items() if name not in models}
 
 
-def _merge_keys(tables: Any, environment: Mapping[str, str]) -> dict[str, Any]:
-    """A key may come from a variable, so that the file needn't hold a secret."""
+def _merge_keys(tables: Any, environment: Mapping[str, str], stored: Mapping[str, str]) -> dict[str, Any]:
+    """A key may come from a variable or from `keys_dir`, so that the file needn't hold a secret."""
     if not isinstance(tables, dict) or not all(isinstance(t, dict) for t in tables.values()):
         raise ConfigurationError("keys: write each as a table, [keys.NAME], with a key")
-    secrets = {name: environment.get(key_variable(name), "").strip() for name in tables}
+    secrets = {name: environment.get(key_variable(name), "").strip() or stored.get(name) for name in tables}
     return tables | {name: {**tables[name], "key": key} for name, key in secrets.items() if key}
 
 
