@@ -237,14 +237,11 @@ def test_named_keys_reach_the_routers_with_their_terms_and_secrets(tmp_path):
     keys = {"chat-app": {"weight": 0.5, "tokens_per_minute": 2_000_000}, "editor": {}}
     objects = render("--set-json", f"auth.keys={json.dumps(keys)}")
     secret = decoded(objects["Secret", "layaway-keys"])
-    variables = {
-        each["name"]: secret[each["valueFrom"]["secretKeyRef"]["key"]]
-        for each in container_of(objects, "layaway-router")["env"]
-        if "valueFrom" in each
-    }
+    for name, key in secret.items():
+        (tmp_path / name).write_text(key)
     config = tmp_path / "layaway.toml"
     config.write_text(objects["ConfigMap", "layaway-router"]["data"]["layaway.toml"])
-    tables = load_settings(config=config, environment=variables).keys
+    tables = load_settings({"keys_dir": tmp_path}, config=config, environment={}).keys
     assert {name: table.model_dump(exclude_unset=True) for name, table in tables.items()} == {
         name: terms | {"key": secret[f"key-{name}"]} for name, terms in keys.items()
     }

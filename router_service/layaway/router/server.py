@@ -102,7 +102,9 @@ class Router(Service):
         )
         scorer = ScorerClient(self._scorer, settings.class_wait)
         administration = Administration(self._catalog, self._reload)
-        self.gateway = Gateway(settings, fleet, self._scheduler, index, scorer, self.gate, administration)
+        self.gateway = Gateway(
+            settings, fleet, self._scheduler, index, scorer, self.gate, administration
+        )
         fleet.subscribe(lambda worker: index.report(worker.view, worker.status.models, monotonic()))
         fleet.subscribe(self.gateway.drainer.notice)
         fleet.subscribe(lambda worker: self._scheduler.observe(worker.view))

@@ -75,11 +75,15 @@ def _merge_models(arguments: Iterable[str], tables: Any) -> dict[str, Any]:
     return models | {name: table for name, table in tables.items() if name not in models}
 
 
-def _merge_keys(tables: Any, environment: Mapping[str, str], stored: Mapping[str, str]) -> dict[str, Any]:
+def _merge_keys(
+    tables: Any, environment: Mapping[str, str], stored: Mapping[str, str]
+) -> dict[str, Any]:
     """A key may come from a variable or from `keys_dir`, so that the file needn't hold a secret."""
     if not isinstance(tables, dict) or not all(isinstance(t, dict) for t in tables.values()):
         raise ConfigurationError("keys: write each as a table, [keys.NAME], with a key")
-    secrets = {name: environment.get(key_variable(name), "").strip() or stored.get(name) for name in tables}
+    secrets = {
+        name: environment.get(key_variable(name), "").strip() or stored.get(name) for name in tables
+    }
     return tables | {name: {**tables[name], "key": key} for name, key in secrets.items() if key}
 
 
