@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 from layaway.shared import limits
+from layaway.shared.changes import Changes
 from layaway.shared.errors import (
     ModelNotFound,
     NotFound,
@@ -32,7 +33,6 @@ from layaway.worker.kv_cache.store import StateStore
 from layaway.worker.kv_cache.tickets import Tickets
 from layaway.worker.kv_cache.upload import UploadBudget
 from layaway.worker.residency.budgets import MemoryBudget, state_disk, state_memory
-from layaway.worker.residency.changes import Changes
 from layaway.worker.residency.hooks import Hooks
 from layaway.worker.residency.model import Model, ResidencyState, WorkerResources
 from layaway.worker.residency.residency import Residency

@@ -6,13 +6,13 @@ import uuid
 from collections.abc import AsyncGenerator, Iterable, Iterator
 from itertools import islice
 
+from layaway.shared.changes import wait_for
 from layaway.shared.settings.models import DEFAULT_SLOTS
 from layaway.v1 import worker_pb2 as pb
 from layaway.worker.api.progress import device_progress, load_progress
 from layaway.worker.backends.base import Capability, Facts, Fit
 from layaway.worker.engine.generation import GenerationJob
 from layaway.worker.kv_cache.conversation import KvConversation
-from layaway.worker.residency.changes import wait_for
 from layaway.worker.residency.model import Model, ResidencyState
 from layaway.worker.worker import ActiveRequest, Worker
 

@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from enum import IntEnum
 
+from layaway.shared.changes import Changes
 from layaway.shared.errors import (
     FailedPrecondition,
     LayawayError,
@@ -27,7 +28,6 @@ from layaway.worker.engine.thread import DeviceThread
 from layaway.worker.kv_cache.store import StateStore
 from layaway.worker.reply import ReplyFactory
 from layaway.worker.residency.budgets import MemoryBudget
-from layaway.worker.residency.changes import Changes
 from layaway.worker.residency.draft import DraftLoader
 from layaway.worker.residency.hooks import HookEvent, Hooks
 from layaway.worker.residency.speeds import SpeedStore

@@ -9,12 +9,12 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from layaway.shared.changes import wait_for
 from layaway.shared.errors import FailedPrecondition, LayawayError
 from layaway.shared.settings.worker import WorkerSettings
 from layaway.worker.backends.base import Facts
 from layaway.worker.engine.engine import LlmEngine
 from layaway.worker.engine.starvation import end_starvation
-from layaway.worker.residency.changes import wait_for
 from layaway.worker.residency.model import Model, ResidencyState, TextProcessor, WorkerResources
 
 log = logging.getLogger(__name__)

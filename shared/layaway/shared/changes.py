@@ -1,4 +1,4 @@
-"""Tells every waiter on the event loop that something about the worker has changed."""
+"""Tells every waiter on the event loop that something has changed."""
 
 import asyncio
 from collections.abc import Callable
