@@ -14,7 +14,7 @@ from tests.support.scripted import scripted
 from tests.support.stack import Process, wait_until
 
 ROUNDS = 20
-TOKENS = {"steady": 60, "changing": 1000}
+TOKENS = 60
 
 
 def test_twenty_rounds_under_load_cut_no_reply_and_what_was_added_outlasts_a_restart(tmp_path):
@@ -27,14 +27,14 @@ def test_twenty_rounds_under_load_cut_no_reply_and_what_was_added_outlasts_a_res
             ids = 0
             with Client(server.address, api_key=key[0]) as user:
                 try:
-                    options = {"model": model, "max_tokens": TOKENS[model], "ignore_eos": True}
+                    options = {"model": model, "max_tokens": TOKENS, "ignore_eos": True}
                     for token in user.stream("Hi", **options):
                         ids += len(token.ids)
                 except (ModelNotFound, Unauthenticated) as error:
                     assert not ids
                     assert model == "changing" or isinstance(error, Unauthenticated)
                     continue
-            assert ids == TOKENS[model]
+            assert ids == TOKENS
             whole[model] += 1
 
     def is_writing():
@@ -47,7 +47,7 @@ def test_twenty_rounds_under_load_cut_no_reply_and_what_was_added_outlasts_a_res
         keys = {"api_key": key, "operator_key": "boss"}
         server = Process(tmp_path, "serve", "--device=cpu", models=models, env=env, **keys)
         with server, Client(server.address, api_key="boss") as boss:
-            loads = [pool.submit(load, model) for model in ("steady", "steady", "changing")]
+            loads = [pool.submit(load, model) for model in ("steady", "changing") * 2]
             try:
                 for number in range(1, ROUNDS + 1):
                     hub.publish("acme/changing", {"m-Q8_0.gguf": weights[0]})

@@ -1,7 +1,7 @@
 """The client for asyncio. It has the methods of `Client`, and a test keeps the two alike."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, cast
 
@@ -254,8 +254,8 @@ class AsyncClient:
 
     async def _follow(
         self,
-        method: "grpc.aio.UnaryStreamMultiCallable[Request, router_pb2.ModelProgress]",
-        request: Request,
+        method: Callable[..., AsyncIterable[router_pb2.ModelProgress]],
+        request: object,
         on_progress: OnProgress | None,
     ) -> str:
         with self._connection.errors():

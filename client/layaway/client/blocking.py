@@ -245,8 +245,8 @@ class Client:
 
     def _follow(
         self,
-        method: "grpc.UnaryStreamMultiCallable[Request, router_pb2.ModelProgress]",
-        request: Request,
+        method: Callable[..., Iterable[router_pb2.ModelProgress]],
+        request: object,
         on_progress: OnProgress | None,
     ) -> str:
         with self._connection.errors():
