@@ -109,6 +109,8 @@ class Contract:
 
     def test_a_seed_fixes_the_draws_and_temperature_zero_makes_none(self, stub):
         def ids(**fields):
+            # A GPU's rounding depends on which KV cells a sequence gets, so each starts alone.
+            stub.ClearState(pb.ClearStateRequest(all=True))
             return reply(stub, cache_salt=str(fields), top_k=0, min_p=0, **fields).ids
 
         assert ids(temperature=3, seed=0) == ids(seed=0, temperature=3)
