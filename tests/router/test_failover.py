@@ -255,6 +255,7 @@ def test_saving_a_session_whose_worker_is_down_says_so_and_gives_no_older_copy(t
 
 def test_no_reply_is_lost_or_altered_by_kills_and_freezes_under_load(tmp_path):
     tally = faults.run(tmp_path, kills=4, freezes=1)
+    assert (tally.kills, tally.freezes) == (4, 1)
     assert tally.resumed >= 3
     assert (tally.lost, tally.altered, tally.in_flight_after) == (0, 0, 0)
 

@@ -18,9 +18,9 @@ def start_on_small_disk(server):
     script = 'mount -t tmpfs -o size=16m tmpfs "$0" && exec "$@"'
     mounted = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, str(folder)]
     if shutil.which("unshare") and subprocess.run([*mounted, "true"]).returncode == 0:
-        plain, server.command = server.command, mounted + server.command
+        server.launcher = mounted
         server.start()
-        server.command = plain
+        server.launcher = []
         return Tmpfs(server, folder)
     return FileSizeLimit(server.start())
 

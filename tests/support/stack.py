@@ -86,6 +86,8 @@ class Process:
         self.command = [LAYAWAY, command, *map(str, arguments), "--config", str(config)]
         self.command += ["--grpc-port", str(self.grpc_port), "--http-port", str(self.http_port)]
         self.env = {**os.environ, "PYTHONPATH": str(ROOT), **(env or {})}
+        self.launcher = []
+        """A command that runs this one, in the same process."""
         self.popen = None
         self.channel = None
 
@@ -97,9 +99,10 @@ class Process:
         written.replace(self.config)
 
     def start(self, wait=True):
+        command = [*self.launcher, *self.command]
         with self.log_path.open("ab") as log:
             self.popen = subprocess.Popen(
-                self.command, env=self.env, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+                command, env=self.env, stdin=subprocess.DEVNULL, stdout=log, stderr=log
             )
         if wait:
             try:
