@@ -6,7 +6,7 @@ PROTOC = PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -I pr
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) \
 	protos/layaway/v1/*.proto
 
-.PHONY: help install wheels demo test lint protos bench classifier soak fuzz test-changes \
+.PHONY: help install wheels demo test lint protos bench classifier soak fuzz test-changes test-network \
 	test-models test-reference test-clients test-deploy test-device test-vulkan test-install test-kernels
 
 help: ## List the targets
@@ -69,6 +69,9 @@ test-deploy: .venv/installed ## Check the chart, the alerts and the dashboard wi
 
 test-changes: .venv/installed ## Change a server's models and keys 20 times under load
 	$(BIN)/pytest tests/changes
+
+test-network: .venv/installed ## Break the network between a router and workers, in namespaces
+	$(BIN)/pytest -rs tests/network
 
 test-install: .venv/installed ## Install from a wheel and from git, outside the checkout
 	$(BIN)/pytest --timeout 1800 tests/install
