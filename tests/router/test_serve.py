@@ -98,7 +98,7 @@ def test_on_a_signal_it_turns_unready_finishes_its_stream_and_leaves_no_child(tm
 
 
 def test_workers_come_and_go_beside_an_open_stream_with_no_hang_or_leak(tmp_path):
-    """The rounds are few to keep the suite short; `benchmarks/faults.py` restarts 110 times."""
+    """The rounds are few to keep the suite short; `benchmarks/faults.py` restarts 1,100 times."""
     with Process(
         tmp_path,
         "serve",

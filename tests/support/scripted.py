@@ -48,6 +48,8 @@ class Options:
     load_seconds: float = 0
     load_gate: str = ""
     """Activation waits until this file exists."""
+    step_gate: str = ""
+    """So does each step."""
     weight_bytes: int = 1 << 20
     token_bytes: int = 4
     """The size of saved state, and of the KV cache, for each token."""
@@ -79,6 +81,11 @@ class Options:
     fault_file: str = ""
     journal: str = ""
     """A file that gets a line `SOURCE load|activate|deactivate|unload` for each transition."""
+
+
+def _wait_for(gate):
+    while gate and not Path(gate).exists():
+        time.sleep(0.01)
 
 
 class ScriptedBackend:
@@ -124,8 +131,7 @@ class ScriptedBackend:
 
     def activate(self, memory):
         time.sleep(self.options.load_seconds)
-        while self.options.load_gate and not Path(self.options.load_gate).exists():
-            time.sleep(0.01)
+        _wait_for(self.options.load_gate)
         ScriptedContext._strike(self.options.load_fault)
         if self.options.refuses_device:
             raise FailedPrecondition(self.options.refuses_device)
@@ -182,6 +188,7 @@ class ScriptedContext:
         assert 0 < count <= self.geometry.batch
         assert sum(chunk.outputs for chunk in chunks) <= self.geometry.outputs
         assert len({chunk.sequence for chunk in chunks}) == len(chunks)
+        _wait_for(self._options.step_gate)
         if self._options.fault_file and (file := Path(self._options.fault_file)).exists():
             self._strike(file.read_text().strip())
         if seconds := self._options.step_seconds + count * self._options.token_seconds:
