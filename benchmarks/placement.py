@@ -6,32 +6,29 @@ BENCH_REQUESTS sets how many requests there are, and BENCH_SEED their order.
 """
 
 import asyncio
-import math
 import os
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
-import uuid
 from collections import Counter
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from random import Random
 
 import grpc
-import psutil
 
-from benchmarks.harness import machine, model_path, print_table
-from benchmarks.simulation import LONG, MEAN_TOKENS, SHORT, SHORT_SHARE
-from layaway.shared.cores import allowed_cores
-from layaway.v1 import generation_pb2 as pb
+from benchmarks.arrivals import LOAD, LONG, MEAN_TOKENS, shuffled_gaps, shuffled_lengths
+from benchmarks.harness import machine, print_table
+from benchmarks.two_workers import (
+    SLOTS,
+    foreign_seconds,
+    has_two_cores,
+    reply_seconds,
+    two_workers,
+    uncached,
+)
 from layaway.v1 import router_pb2_grpc
 from tests.support.stack import Process
 
-_LOAD = 0.6
-_SLOTS = 4
 # Requests in a turn. Each turn starts with idle workers, so a short one hides a growing backlog.
 _TURN = 25
 
@@ -62,21 +59,10 @@ class Served:
     predicted: float
 
 
-def _request(tokens: int, device: str = "") -> pb.GenerateRequest:
-    params = pb.Params(max_tokens=tokens, ignore_eos=True, seed=1, speculation=False)
-    return pb.GenerateRequest(
-        prompt="Once upon a time", cache_salt=uuid.uuid4().hex, params=params, device=device
-    )
-
-
 def _arrivals(count: int, rate: float) -> list[tuple[float, int]]:
-    """Gaps and lengths. Both are exact quantiles, shuffled, so that a short run is typical."""
     random = Random(int(os.environ.get("BENCH_SEED", 0)))
-    gaps = [-math.log(1 - (rank + 0.5) / count) / rate for rank in range(count)]
-    lengths = [SHORT if rank < count * SHORT_SHARE else LONG for rank in range(count)]
-    random.shuffle(gaps)
-    random.shuffle(lengths)
-    return list(zip(gaps, lengths, strict=True))
+    gaps = shuffled_gaps(count, rate, random)
+    return list(zip(gaps, shuffled_lengths(count, random), strict=True))
 
 
 async def _run(
@@ -87,11 +73,11 @@ async def _run(
     async def ask(tokens: int) -> Served:
         device = ""
         if contestant.fills_first:
-            device = "fast" if running["fast"] < _SLOTS else "slow"
+            device = "fast" if running["fast"] < SLOTS else "slow"
         running[device] += 1
         asked = LONG if contestant.hides_lengths else tokens
         began, received = time.perf_counter(), 0
-        call = stub.Generate(_request(asked, device))
+        call = stub.Generate(uncached(asked, device))
         async for event in call:
             if event.HasField("route"):
                 route = event.route
@@ -129,66 +115,23 @@ def _row(contestant: Contestant, served: list[Served], best: float) -> tuple:
     )
 
 
-@contextmanager
-def _busy_loop(core: int):
-    process = subprocess.Popen([sys.executable, "-c", "while True: pass"])
-    try:
-        os.sched_setaffinity(process.pid, {core})
-        yield
-    finally:
-        process.kill()
-        process.wait()
-
-
-def _seconds(worker: Process, tokens: int) -> float:
-    request = _request(tokens)
-    began = time.perf_counter()
-    worker.stub.GenerateOnce(request)
-    return time.perf_counter() - began
-
-
-def _foreign_seconds() -> float:
-    """The machine's CPU time that isn't this benchmark's. It spoils the comparison."""
-    own, times = psutil.Process(), psutil.cpu_times()
-    ours = sum(sum(each.cpu_times()[:4]) for each in (own, *own.children(recursive=True)))
-    return times.user + times.nice + times.system - ours
-
-
 def main() -> None:
-    cores = allowed_cores()
-    if len(cores) < 2 or not hasattr(os, "sched_setaffinity"):
-        print("\nThe placement benchmark needs two cores that it can pin workers to.")
+    if not has_two_cores():
         return
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        for _ in range(2):
-            stack.enter_context(_busy_loop(cores[1]))
-        settings = {"slots": _SLOTS, "ctx": 512, "preload": True}
-        fast, slow = (
-            stack.enter_context(
-                Process(
-                    Path(folder, name),
-                    "worker",
-                    model_path(),
-                    name=name,
-                    device=[f"cpu@{core}"],
-                    **settings,
-                )
-            )
-            for name, core in zip(("fast", "slow"), cores, strict=False)
-        )
-        service = statistics.median(_seconds(fast, round(MEAN_TOKENS)) for _ in range(3))
-        slowness = _seconds(slow, round(MEAN_TOKENS)) / service
-        arrivals = _arrivals(int(os.environ.get("BENCH_REQUESTS", 200)), _LOAD / service)
+    with tempfile.TemporaryDirectory() as folder, two_workers(folder) as (fast, slow):
+        service = reply_seconds(fast, round(MEAN_TOKENS), rounds=3)
+        slowness = reply_seconds(slow, round(MEAN_TOKENS)) / service
+        arrivals = _arrivals(int(os.environ.get("BENCH_REQUESTS", 200)), LOAD / service)
 
         results = {each: [] for each in CONTESTANTS}
-        began, foreign = time.monotonic(), _foreign_seconds()
+        began, foreign = time.monotonic(), foreign_seconds()
         addresses = [fast.address, slow.address]
         for turn, start in enumerate(range(0, len(arrivals), _TURN)):
             part = arrivals[start : start + _TURN]
             for each in CONTESTANTS[:: -1 if turn % 2 else 1]:
                 with Process(folder, "router", worker=addresses, policy=each.policy) as router:
                     results[each] += asyncio.run(_run(router.address, each, part))
-        foreign = (_foreign_seconds() - foreign) / (time.monotonic() - began)
+        foreign = (foreign_seconds() - foreign) / (time.monotonic() - began)
 
     best = statistics.fmean(each.latency for each in results[CONTESTANTS[0]])
     print_table(

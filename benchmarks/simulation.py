@@ -13,6 +13,7 @@ from functools import partial
 from itertools import count
 from random import Random
 
+from benchmarks.arrivals import LONG, MEAN_TOKENS, SHORT, SHORT_SHARE
 from benchmarks.harness import machine, print_table
 from layaway.router.kv.prefix_index import PrefixIndex
 from layaway.router.scheduling.policies import RoundRobin, policy_named
@@ -22,8 +23,6 @@ from layaway.router.scheduling.view import Replica, StepCosts, WorkerView
 from layaway.v1.worker_pb2 import Work
 
 POLICIES = ("fastest", "fill-first", "least-loaded", "round-robin")
-SHORT, LONG, SHORT_SHARE = 8, 128, 0.6
-MEAN_TOKENS = SHORT * SHORT_SHARE + LONG * (1 - SHORT_SHARE)
 
 _MODEL = "m"
 _SLOTS = 4
