@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from random import Random
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -10,8 +11,10 @@ from layaway.shared import cores
 from layaway.shared.cores import allowed_cores, core_budget
 from layaway.shared.errors import ConfigurationError
 from layaway.worker import devices, libllama
+from layaway.worker.backends.base import Chunk
 from layaway.worker.backends.llama.free_cores import FreeCores
-from layaway.worker.engine.speed import SpeedModel
+from layaway.worker.engine.speed import SpeedModel, StepShape
+from layaway.worker.residency.speeds import SpeedStore
 from tests.support.scripted import scripted
 from tests.support.stack import Process
 
@@ -155,15 +158,37 @@ def test_a_gpus_cpu_layers_get_the_cores_that_others_leave():
 def test_speeds_are_learned_from_steps_of_any_mix():
     true, learned = SpeedModel(0.03, 0.006, 0.003), SpeedModel(0.004, 0.004, 0.0005)
     for rows, prefill in [(1, 0), (8, 0), (1, 0), (4, 0), (2, 128)] * 200:
-        learned.observe(rows, prefill, true.predict(rows, prefill))
+        learned.observe(StepShape(rows, prefill), true.predict(rows, prefill))
     for shape in [(1, 0), (6, 0), (1, 500)]:
         assert learned.predict(*shape) == pytest.approx(true.predict(*shape), rel=0.1)
+
+
+def test_the_cost_of_a_long_context_is_learned_from_one_noisy_request():
+    true = SpeedModel(0.007, 0.003, 0.002, row_context=4e-6, prefill_context=1.5e-6)
+    learned, noise = SpeedModel(0.007, 0.003, 0.002), Random(0)
+    prompt = [Chunk(0, start, [0] * 500, 0) for start in range(0, 4000, 500)]
+    short, long = ([Chunk(0, start + n, [0], 1) for n in range(60)] for start in (20, 4000))
+    for chunk in (*short, *prompt, *long):
+        shape = StepShape.of([chunk])
+        learned.observe(shape, true.predict(*shape) * noise.uniform(0.7, 1.3))
+    for chunk in (short[0], long[0], prompt[1], prompt[-1]):
+        shape = StepShape.of([chunk])
+        assert learned.predict(*shape) == pytest.approx(true.predict(*shape), rel=0.2)
+
+
+def test_speeds_that_were_saved_with_no_cost_of_context_still_load(tmp_path):
+    store = SpeedStore(tmp_path, SimpleNamespace(description="cpu", threads=1))
+    store.write("f", learned := SpeedModel(0.1, 0.2, 0.3, row_context=1e-6))
+    assert store.read("f") == learned
+    saved = '{"step":0.1,"row":0.2,"prefill_token":0.3,"load":2.0,"state_token_bytes":9}'
+    next(tmp_path.iterdir()).write_text(saved)
+    assert store.read("f") == SpeedModel(0.1, 0.2, 0.3, 2.0, 9)
 
 
 def test_a_wrong_calibration_of_batching_is_unlearned_in_one_noisy_reply():
     true, learned = SpeedModel(0.007, 0.003, 0.002), SpeedModel(0.001, 0.012, 0.002)
     noise = Random(0)
     for rows in [1] * 500 + [3] * 60:
-        learned.observe(rows, 0, true.predict(rows) * noise.uniform(0.7, 1.3))
+        learned.observe(StepShape(rows), true.predict(rows) * noise.uniform(0.7, 1.3))
     for rows in (1, 3):
         assert learned.predict(rows) == pytest.approx(true.predict(rows), rel=0.15)

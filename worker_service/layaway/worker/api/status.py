@@ -105,6 +105,8 @@ class StatusReporter:
             status.speed.step_seconds = speed.step
             status.speed.sequence_seconds = speed.row
             status.speed.prefill_token_seconds = speed.prefill_token
+            status.speed.sequence_context_seconds = speed.row_context
+            status.speed.prefill_context_seconds = speed.prefill_context
             status.speed.load_seconds = speed.load
             status.speed.state_token_bytes = speed.state_token_bytes
         if engine := model.engine:

@@ -17,7 +17,7 @@ from layaway.worker.engine.admission import Admission
 from layaway.worker.engine.drafts import Drafts
 from layaway.worker.engine.job import EngineJob
 from layaway.worker.engine.scheduler import ScheduledChunk, StepScheduler
-from layaway.worker.engine.speed import SpeedModel
+from layaway.worker.engine.speed import SpeedModel, StepShape
 from layaway.worker.engine.step_sizes import StepSizer
 from layaway.worker.kv_cache.conversation import CacheKey, KvConversation, KvFormat
 from layaway.worker.kv_cache.device import DeviceCache
@@ -224,7 +224,7 @@ class LlmEngine:
             self.cache.accounting.grow(chunk.sequence, len(chunk.tokens))
             prefill += len(chunk.tokens)
         if not first.auxiliary:
-            self._speed.observe(len(rows), prefill, seconds)
+            self._speed.observe(StepShape.of(chunks), seconds)
             if self._speculator:
                 self._speculator.costs.observe(len(rows) + prefill, seconds)
         self.totals.steps += 1

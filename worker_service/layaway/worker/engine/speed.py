@@ -1,7 +1,8 @@
 """What a step costs on this device: calibrated once, then learned from real steps."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,46 +19,87 @@ _DRIFT = 0.012
 """How much the mean moves from one step to the next, as a share of it."""
 _SPLIT_DRIFT = 0.3
 _OUTLIER = 6
+_DOUBLING_CONTEXT = 2048
+"""About the shortest context that doubles a token's cost, as it does for a small model on a CPU."""
+_ATTENTION_SLOWNESS = 2
+"""A byte of KV takes about this many times as long as a byte of weights."""
+
+
+class StepShape(NamedTuple):
+    """What a step's time is linear in. A row is a token whose logits are needed."""
+
+    rows: int
+    prefill: int = 0
+    row_context: float = 0
+    """The contexts of the sequences that have rows, summed. A draft reads its context once."""
+    prefill_context: float = 0
+    """The number of tokens before each prompt token, summed."""
+
+    @classmethod
+    def of(cls, chunks: Sequence[Chunk]) -> "StepShape":
+        rows = prefill = row_context = prefill_context = 0
+        for chunk in chunks:
+            count = len(chunk.tokens) - chunk.outputs
+            rows, prefill = rows + chunk.outputs, prefill + count
+            row_context += chunk.start + count if chunk.outputs else 0
+            prefill_context += count * (chunk.start + count // 2)
+        return cls(rows, prefill, row_context, prefill_context)
 
 
 @dataclass
 class SpeedModel:
-    """A step's time as a linear model, in seconds. A row is a token whose logits are needed."""
+    """A step's time in seconds: `step`, and a cost for each part of its `StepShape`."""
 
     step: float
     row: float
     prefill_token: float
     load: float = 0.0
     state_token_bytes: int = 0
+    row_context: float = 0.0
+    prefill_context: float = 0.0
 
-    def predict(self, rows: int, prefill: int = 0) -> float:
-        return self.step + rows * self.row + prefill * self.prefill_token
+    @property
+    def costs(self) -> tuple[float, ...]:
+        return self.step, self.row, self.prefill_token, self.row_context, self.prefill_context
+
+    def predict(self, *shape: float) -> float:
+        """Takes the fields of a `StepShape`, or the first few."""
+        return sum(cost * count for cost, count in zip(self.costs, (1, *shape), strict=False))
+
+    def guess_context_costs(self, kv_token_bytes: int, weight_bytes: int) -> None:
+        """Calibration is too short to show them, so they start from the bytes that a step reads."""
+        if not (self.row_context or self.prefill_context):
+            share = _ATTENTION_SLOWNESS * kv_token_bytes / max(weight_bytes, 1)
+            share = min(share, 1 / _DOUBLING_CONTEXT)
+            self.row_context = share * self.predict(1)
+            self.prefill_context = share * self.prefill_token
 
     def __post_init__(self) -> None:
         self._covariance = np.diag(self._scales() ** 2)
 
-    def observe(self, rows: int, prefill: int, seconds: float) -> None:
-        """Updates the three costs with a Kalman filter.
+    def observe(self, shape: StepShape, seconds: float) -> None:
+        """Updates the costs with a Kalman filter.
 
-        Steps of a single size can't tell the costs apart, so they scale all three together. A few
-        steps of another size then correct the split.
+        Steps of a single shape can't tell the costs apart, so they scale all of them together. A
+        few steps of another shape then correct the split.
         """
-        costs = np.array([self.step, self.row, self.prefill_token])
-        shape = np.array([1, rows, prefill], np.float64)
-        predicted = self.predict(rows, prefill)
+        costs, counts = np.array(self.costs), np.array([1, *shape], np.float64)
+        predicted, scales = costs @ counts, self._scales()
         # Mostly a device slows down or speeds up as a whole.
-        drift = np.outer(costs, costs) + np.diag((_SPLIT_DRIFT * self._scales()) ** 2)
+        drift = np.outer(costs, costs) + np.diag((_SPLIT_DRIFT * scales) ** 2)
         covariance = self._covariance + _DRIFT**2 * drift
-        leverage = covariance @ shape
-        gain = leverage / (shape @ leverage + (_NOISE * predicted) ** 2)
+        leverage = covariance @ counts
+        gain = leverage / (counts @ leverage + (_NOISE * predicted) ** 2)
         costs += gain * (min(seconds, _OUTLIER * predicted) - predicted)
         self._covariance = covariance - np.outer(gain, leverage)
-        least = np.maximum(_MIN_SHARE * self._scales(), _MIN_SECONDS)
-        self.step, self.row, self.prefill_token = np.maximum(costs, least).tolist()
+        least = np.maximum(_MIN_SHARE * scales[:3], _MIN_SECONDS)
+        self.step, self.row, self.prefill_token = np.maximum(costs[:3], least).tolist()
+        self.row_context, self.prefill_context = np.maximum(costs[3:], 0).tolist()
 
     def _scales(self) -> NDArray[np.float64]:
         """The plausible size of each cost, which scales its uncertainty."""
-        return np.array([self.predict(1), self.predict(1) / 2, self.prefill_token])
+        one, token = self.step + self.row, self.prefill_token
+        return np.array([one, one / 2, token, one / _DOUBLING_CONTEXT, token / _DOUBLING_CONTEXT])
 
 
 def calibrate(context: Context, encoder: bool, clock: Callable[[], float]) -> SpeedModel:

@@ -12,8 +12,8 @@ _MIN_TOKENS = 8
 class StepSizer:
     """Keeps shared steps near `STEP_SECONDS`, unless the size is `fixed`.
 
-    A token costs more the further it is into its prompt, which the speed model doesn't know. So
-    each job starts from half of that model's guess, and then follows the time of its own steps.
+    A token costs more the further it is into its prompt, which the speed model may have yet to
+    learn. So each job starts from half of that model's guess, and then follows its own steps' time.
     """
 
     def __init__(self, speed: SpeedModel, fixed: int | None) -> None:
@@ -21,7 +21,8 @@ class StepSizer:
         self._fixed = fixed
 
     def tokens(self, job: EngineJob) -> int:
-        guess = self._seconds(replies=1) / 2 / self._speed.prefill_token
+        token = self._speed.prefill_token + job.computed * self._speed.prefill_context
+        guess = self._seconds(replies=1) / 2 / token
         return self._fixed or job.shared_step_tokens or max(int(guess), _MIN_TOKENS)
 
     def observe(self, jobs: Sequence[EngineJob], tokens: int, replies: int, seconds: float) -> None:

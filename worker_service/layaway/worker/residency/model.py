@@ -242,6 +242,7 @@ class Model:
             encoder = Capability.STREAMING not in facts.capabilities
             self.speed = await thread.call(lambda: calibrate(context, encoder, time.monotonic))
         self.speed.state_token_bytes = facts.kv_token_bytes
+        self.speed.guess_context_costs(facts.kv_token_bytes, facts.weight_bytes)
         speculator = None
         if Capability.SPECULATION in facts.capabilities:
             draft = None

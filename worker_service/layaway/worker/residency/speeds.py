@@ -25,8 +25,8 @@ class SpeedStore:
             speed = _JSON.validate_json(self._path(fingerprint).read_bytes())
         except (OSError, ValueError):
             return None
-        costs = (speed.step, speed.row, speed.prefill_token)
-        return speed if all(0 < cost < 1e6 for cost in costs) else None
+        plausible = all(0 <= cost < 1e6 for cost in speed.costs)
+        return speed if plausible and speed.step and speed.row and speed.prefill_token else None
 
     def write(self, fingerprint: str, speed: SpeedModel) -> None:
         try:
