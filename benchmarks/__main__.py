@@ -9,7 +9,7 @@ NAMES = (
     *("neighbours", "shares", "router_kills"),
     *("coding_session", "long_context", "steps", "perplexity", "hybrid", "default_context"),
     *("throughput", "prefixes", "restore", "decoding", "tools", "workload", "startup", "sampler"),
-    *("bursts",),
+    *("bursts", "moves", "predictions"),
     *("placement", "classes", "simulation", "relay", "faults", "scale", "scorer", "entropy"),
 )
 

@@ -1,4 +1,4 @@
-"""Two real workers with a core each, one of which shares its core with two busy loops."""
+"""Two real workers with a core each, one of which may share its core with busy loops."""
 
 import os
 import statistics
@@ -26,12 +26,12 @@ def has_two_cores() -> bool:
 
 
 @contextmanager
-def two_workers(folder, ctx=512):
+def two_workers(folder, ctx=512, busy_loops=2):
     """Yields the workers `fast` and `slow`."""
     cores = allowed_cores()
     with ExitStack() as stack:
         settings = {"slots": SLOTS, "ctx": ctx, "preload": True}
-        for _ in range(2):
+        for _ in range(busy_loops):
             stack.enter_context(_busy_loop(cores[1]))
         yield [
             stack.enter_context(

@@ -1,10 +1,16 @@
 """A reply that is paused or moved equals one that was left alone."""
 
+import asyncio
 import json
 from contextlib import ExitStack, asynccontextmanager
+from itertools import pairwise
 
 import pytest
 
+from layaway.router.kv import sessions
+from layaway.router.kv.transfer import transfer
+from layaway.router.requests import interruptions
+from layaway.router.scheduling import moves
 from layaway.router.server import Router
 from layaway.shared.runtime.auth import Caller
 from layaway.shared.settings import Settings
@@ -45,7 +51,12 @@ def workers(tmp_path_factory):
         "m": scripted(step_seconds=0.004, settings={"chat_template": HERMES}),
         "recurrent": scripted("recurrent", step_seconds=0.004, recurrent=True),
     }
-    both = [worker(folder, name, models, preload=True) for name in "ab"]
+    # On the model `split`, a is quick at prompts and b at replies.
+    speeds = {"a": {"step_seconds": 0.04}, "b": {"step_seconds": 0.002, "token_seconds": 0.002}}
+    both = [
+        worker(folder, name, models | {"split": scripted("split", **speeds[name])}, preload=True)
+        for name in "ab"
+    ]
     with ExitStack() as stack:
         for each in both:
             stack.callback(each.start(wait=False).stop, 9)
@@ -55,13 +66,36 @@ def workers(tmp_path_factory):
 
 
 @asynccontextmanager
-async def router_for(*workers):
-    router = Router(Settings(worker=[each.address for each in workers]))
+async def router_for(*workers, **settings):
+    router = Router(Settings(worker=[each.address for each in workers], **settings))
     await router.start()
     try:
+        await asyncio.gather(*(until_heard(each) for each in router._fleet.workers))
         yield router
     finally:
         await router.close()
+
+
+async def until_heard(handle):
+    async with asyncio.timeout(60):
+        while not handle.view.replicas:
+            await asyncio.sleep(0.005)
+
+
+@pytest.fixture
+def eager_moves(monkeypatch):
+    """Every worker but a reply's own looks far better, so it moves as often as it can."""
+
+    def running(request, worker, costs):
+        rest = unbiased(request, worker, costs)
+        rest.decode *= 1e6 if worker is request.placement.worker else 1
+        return rest
+
+    unbiased = moves._running
+    monkeypatch.setattr(moves, "_running", running)
+    monkeypatch.setattr(moves, "_SETTLE_SECONDS", 0)
+    monkeypatch.setattr(moves, "_MIN_TOKENS", 1)
+    monkeypatch.setattr(interruptions, "REVIEW_SECONDS", 0.01)
 
 
 def running(router):
@@ -70,7 +104,7 @@ def running(router):
     ]
 
 
-async def disturbed(router, message, disturb):
+async def disturbed(router, message, disturb=lambda _: None):
     """Calls `disturb` with the running request after each event that it can."""
     events = []
     async for event in router.gateway.generate(message, Caller()):
@@ -107,7 +141,7 @@ async def test_a_reply_that_is_paused_again_and_again_is_unchanged(workers, case
     message = greedy(content, **{"max_tokens": 80, "speculation": False, "seed": 1} | fields)
     async with router_for(workers[0]) as router:
         paused = await disturbed(router, message, lambda request: request.pause())
-        whole = await disturbed(router, message, lambda _: None)
+        whole = await disturbed(router, message)
     assert len(paused.routes) > 2
     assert outputs(paused) == outputs(whole)
     assert {each.outcome for each in paused.result.timings.attempts[:-1]} == {"paused"}
@@ -128,6 +162,64 @@ async def test_a_paused_reply_computes_nothing_twice_and_shows_in_the_status(wor
     assert (timeline.model, timeline.outcome) == (model, "ok")
     total = sum(span.seconds for span in timeline.spans)
     assert total == pytest.approx(timeline.spans[-1].start_seconds + timeline.spans[-1].seconds)
+
+
+@pytest.mark.parametrize("case", REQUESTS)
+async def test_a_reply_that_moves_to_and_fro_is_unchanged(workers, eager_moves, case):
+    content, fields = REQUESTS[case]
+    message = greedy(content, **{"max_tokens": 80, "speculation": False, "seed": 1} | fields)
+    async with router_for(*workers) as router:
+        moved = await disturbed(router, message)
+        message.device = "a"
+        whole = await disturbed(router, message)
+    assert len(whole.routes) == 1 < len(moved.routes)
+    assert outputs(moved) == outputs(whole)
+    assert {each.outcome for each in moved.result.timings.attempts[:-1]} == {"moved"}
+    assert all(one.worker == after.moved_from for one, after in pairwise(moved.routes))
+
+
+async def test_a_prompt_is_read_on_one_worker_and_answered_on_another(workers):
+    message = greedy("x" * 1500, model="split", max_tokens=60, ignore_eos=True, speculation=False)
+    before = workers[1].metric(PREFILLED)
+    async with router_for(*workers) as router:
+        reply = await disturbed(router, message)
+        timeline = await last_timeline(router)
+    assert stages(timeline) == [
+        *("QUEUED ", "PREFILL a", "DECODE a"),
+        *("MOVE b", "PREFILL b", "DECODE b"),
+    ]
+    assert "for b to finish" in reply.routes[0].reason
+    # Only what was written during the copy is computed again.
+    written_on_a = reply.result.timings.attempts[0].generated_tokens
+    assert workers[1].metric(PREFILLED) - before < written_on_a < 60
+    assert reply.result.usage.reused_tokens < 10
+
+
+async def test_with_live_moves_off_a_reply_stays(workers, eager_moves):
+    async with router_for(*workers, live_moves=False) as router:
+        assert len((await disturbed(router, greedy(max_tokens=40))).routes) == 1
+
+
+@pytest.mark.parametrize("lost", ["source", "target"])
+async def test_a_reply_outlives_the_loss_of_either_worker_during_its_move(
+    workers, eager_moves, monkeypatch, lost
+):
+    async def lose_one(model, conversation, source, target, *rest):
+        link = source if lost == "source" else target
+        if not cut:
+            cut.append(next(it for it in router._fleet.workers if it.link is link))
+            cut[0]._mark_down(link, "the test cut it off")
+        await transfer(model, conversation, source, target, *rest)
+
+    cut = []
+    monkeypatch.setattr(sessions, "transfer", lose_one)
+    message = greedy("Hello", max_tokens=80, speculation=False, seed=1)
+    async with router_for(*workers) as router:
+        broken = await disturbed(router, message)
+        assert not any(view.arriving or view.requests for view in router._fleet.views)
+    assert broken.routes[-1].failovers == (lost == "source")
+    assert cut
+    assert broken.ids == list(workers[0].stub.GenerateOnce(message).result.ids)
 
 
 def test_a_worker_stops_only_the_callers_own_reply(workers):

@@ -94,6 +94,15 @@ def test_an_estimate_adds_up_by_hand():
     assert estimate.delay == pytest.approx(40 * 0.002 + estimate.prefill)
 
 
+def test_a_long_context_costs_more_and_can_favour_another_worker():
+    steep = replace(costs(), sequence_context=1e-5, prefill_context=1e-6)
+    desk = Desk(view("steep", costs=steep), view("flat", 1.5))
+    on_steep, _ = desk.scheduler.preview(request(100, prompt_tokens=4000)).options
+    assert on_steep.prefill == pytest.approx(4000 * (0.002 + 2000e-6))
+    assert on_steep.decode == pytest.approx(100 * (0.010 + 4050e-5))
+    assert [desk.serve(request(prompt_tokens=n)) for n in (50, 4000)] == ["steep", "flat"]
+
+
 def test_another_model_on_the_device_counts_as_load():
     a = view("a")
     other = Replica(2, active=True, costs=costs(3), work=[worker_pb2.Work(expected_tokens=500)])

@@ -96,7 +96,7 @@ class Router(Service):
             self._scorer = LocalScorer(self._supervisor)
 
         random, index = Random(), PrefixIndex()
-        policy = policy_named(settings.policy, random)
+        policy = policy_named(settings.policy, random, settings.live_moves)
         self._scheduler = Scheduler(
             fleet.views, index.lookup, policy, settings.max_queue, monotonic, random
         )

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
+from layaway.router.fleet.statuses import step_costs
 from layaway.router.scheduling.request import Request
 from layaway.v1 import worker_pb2
 
@@ -113,13 +114,11 @@ class StallDetector:
         return sum(model.steps for model in self._status.models)
 
     def _longest_step(self) -> float:
-        return max(
-            (
-                model.speed.step_seconds
-                + model.speed.sequence_seconds * model.slots
-                + model.speed.prefill_token_seconds
-                * min(_LARGEST_BATCH, sum(work.prefill_tokens for work in model.work))
-                for model in self._status.models
-            ),
-            default=0,
-        )
+        return max(map(_longest_step_of, self._status.models), default=0)
+
+
+def _longest_step_of(model: worker_pb2.ModelStatus) -> float:
+    costs = step_costs(model.speed)
+    context = max((work.context_tokens for work in model.work), default=0)
+    prefill = min(_LARGEST_BATCH, sum(work.prefill_tokens for work in model.work))
+    return costs.step_with(model.slots, context) + costs.prefill(prefill, context)

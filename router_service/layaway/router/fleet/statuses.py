@@ -29,16 +29,18 @@ def _replica(model: worker_pb2.ModelStatus, budget: int, before: Replica | None)
         # A restarted worker is taken to have the same model, until it has read the file.
         shape=model.shape or (before.shape if before and not model.format else ""),
         missing_bytes=max(0, model.required_bytes - budget) if budget else 0,
-        costs=_step_costs(model.speed) if model.HasField("speed") else None,
+        costs=step_costs(model.speed) if model.HasField("speed") else None,
         work=model.work,
     )
 
 
-def _step_costs(speed: worker_pb2.Speed) -> StepCosts:
+def step_costs(speed: worker_pb2.Speed) -> StepCosts:
     return StepCosts(
         step=speed.step_seconds,
         sequence=speed.sequence_seconds,
         prefill_token=speed.prefill_token_seconds,
         load=speed.load_seconds,
         state_token_bytes=speed.state_token_bytes,
+        sequence_context=speed.sequence_context_seconds,
+        prefill_context=speed.prefill_context_seconds,
     )

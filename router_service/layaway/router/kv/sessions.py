@@ -15,9 +15,11 @@ from layaway.router.fleet.remote import RemoteWorker
 from layaway.router.fleet.worker import WorkerHandle
 from layaway.router.kv.prefix_index import PrefixIndex
 from layaway.router.kv.transfer import TransferMeter, transfer
+from layaway.router.scheduling.cost_model import PlannedTransfer
 from layaway.router.scheduling.filters import check_possible, listed
 from layaway.router.scheduling.request import Request
 from layaway.router.scheduling.scheduler import Scheduler
+from layaway.router.scheduling.view import WorkerView
 from layaway.shared import limits
 from layaway.shared.errors import (
     FailedPrecondition,
@@ -57,21 +59,38 @@ class Sessions:
         estimate = request.placement.chosen
         if not (plan := estimate.transfer):
             return
-        meter, predicted = TransferMeter(plan), estimate.start + estimate.wait + estimate.prefill
+        predicted = estimate.start + estimate.wait + estimate.prefill
         request.awaits_transfer = True
         try:
-            async with asyncio.timeout(_TRANSFER_TIMEOUT + _TRANSFER_PATIENCE * predicted):
-                if source := self._fleet.handle(plan.source).link:
-                    model, conversation = request.model, plan.conversation_id
-                    await transfer(model, conversation, source, target, "faster", meter)
+            await self.copy(request, plan, estimate.worker, target, predicted, "faster")
         except (LayawayError, TimeoutError) as error:
-            if isinstance(error, TimeoutError):
-                meter.measure()
             log.info("can't move a conversation from %s: %r", plan.source.name, error)
         finally:
             request.awaits_transfer = False
-        if meter.bytes_per_second:
-            estimate.worker.bandwidth_from[plan.source.name] = meter.bytes_per_second
+
+    async def copy(
+        self,
+        request: Request,
+        plan: PlannedTransfer,
+        target: WorkerView,
+        link: Link,
+        predicted_seconds: float,
+        cause: str,
+    ) -> None:
+        """Makes a planned transfer, and measures the bandwidth. It may raise TimeoutError too."""
+        meter = TransferMeter(plan)
+        if (source := self._fleet.handle(plan.source).link) is None:
+            raise Unavailable(f"worker {plan.source.name} is down")
+        try:
+            async with asyncio.timeout(_TRANSFER_TIMEOUT + _TRANSFER_PATIENCE * predicted_seconds):
+                conversation = plan.conversation_id
+                await transfer(request.model, conversation, source, link, cause, meter, request.id)
+        except TimeoutError:
+            meter.measure()
+            raise
+        finally:
+            if meter.bytes_per_second:
+                target.bandwidth_from[plan.source.name] = meter.bytes_per_second
 
     def record_turn(self, model: str, session: str, worker: WorkerHandle, caller: Caller) -> None:
         """Drops the session's older turns on other workers, so that no router saves a stale one."""

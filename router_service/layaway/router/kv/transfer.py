@@ -6,7 +6,7 @@ from contextlib import aclosing
 from time import monotonic
 
 from layaway.router import metrics
-from layaway.router.fleet.link import ROUTER, Link
+from layaway.router.fleet.link import Link
 from layaway.router.scheduling.cost_model import PlannedTransfer
 from layaway.shared.errors import DeadlineExceeded, PeerUnreachable, Unavailable, Unimplemented
 from layaway.shared.runtime.auth import Caller
@@ -57,18 +57,23 @@ async def transfer(
     target: Link,
     cause: str,
     meter: TransferMeter | None = None,
+    call_id: str = "",
 ) -> None:
-    """Returns once the target holds the conversation. The source keeps its own copy."""
+    """Returns once the target holds the conversation. The source keeps its own copy.
+
+    With a request's `call_id`, the target's status shows the restore as that request's work.
+    """
+    caller = Caller(call_id=call_id)
     wanted = pb.SaveStateRequest(model=model, conversation=conversation)
     if direct := target.can_pull_from(source):
         try:
-            await _pull(wanted, source, target, _counter("direct", meter))
+            await _pull(wanted, source, target, caller, _counter("direct", meter))
         except (PeerUnreachable, Unimplemented) as error:
             log.info("relaying state from %s to %s: %s", source.address, target.address, error)
             target.failed_to_pull_from(source)
             direct = False
     if not direct:
-        await _relay(wanted, source, target, _counter("relayed", meter))
+        await _relay(wanted, source, target, caller, _counter("relayed", meter))
     metrics.MIGRATIONS.labels(cause).inc()
 
 
@@ -81,7 +86,11 @@ async def upload(
 
 
 async def _pull(
-    wanted: pb.SaveStateRequest, source: Link, target: Link, count: Callable[[int], None]
+    wanted: pb.SaveStateRequest,
+    source: Link,
+    target: Link,
+    caller: Caller,
+    count: Callable[[int], None],
 ) -> None:
     """The ticket lasts no longer than the offer's call, so every way out of here revokes it."""
     with source.call(source.worker.OfferState, wanted) as offers:
@@ -94,14 +103,18 @@ async def _pull(
             tls_server_name=source.tls_server_name,
             ticket=offer.ticket,
         )
-        with target.call(target.worker.PullState, request) as progress:
+        with target.call(target.worker.PullState, request, caller) as progress:
             async for event in progress:
                 if event.received_bytes:
                     count(event.received_bytes)
 
 
 async def _relay(
-    wanted: pb.SaveStateRequest, source: Link, target: Link, count: Callable[[int], None]
+    wanted: pb.SaveStateRequest,
+    source: Link,
+    target: Link,
+    caller: Caller,
+    count: Callable[[int], None],
 ) -> None:
     async def parts() -> AsyncGenerator[pb.RestoreStateRequest, None]:
         with source.call(source.bulk.SaveState, wanted) as chunks:
@@ -112,7 +125,7 @@ async def _relay(
                 count(len(chunk.data))
 
     async with aclosing(parts()) as stream:
-        await upload(target, stream, ROUTER)
+        await upload(target, stream, caller)
 
 
 def _counter(path: str, meter: TransferMeter | None) -> Callable[[int], None]:

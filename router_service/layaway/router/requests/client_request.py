@@ -29,8 +29,6 @@ class ClientRequest(Request, ABC, Generic[Response]):
 
     repeatable = True
     """It can be sent again after a worker has refused or dropped it."""
-    interruptible = False
-    """It can be stopped part of the way, and go on from there."""
 
     def __init__(
         self, caller: Caller, session_name: str = "", background: bool = False, **state: Any

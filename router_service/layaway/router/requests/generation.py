@@ -39,12 +39,12 @@ Stream = grpc.aio.UnaryStreamCall[pb.GenerateRequest, pb.GenerateResponse]
 
 # What a chat template adds to each message, in tokens.
 _MESSAGE_TOKENS = 5
+# With any of these, a worker computes the logits of the tokens that it replays.
+_NEED_LOGITS = ("logprobs", "top_logprobs", "mirostat", "entropy_control")
 
 
 class GenerationRequest(ClientRequest[pb.Result]):
     """`emit` is given a route at the start of each attempt, and every token."""
-
-    interruptible = True
 
     @classmethod
     async def create(
@@ -57,7 +57,8 @@ class GenerationRequest(ClientRequest[pb.Result]):
     def __init__(self, message: pb.GenerateRequest, caller: Caller, emit: Emit) -> None:
         self.arrived_at = monotonic()
         hashes = hash_prefixes(message, caller.tenant)
-        other_tokens = _MESSAGE_TOKENS * len(message.messages) + len(message.resume_ids)
+        params, resumed = message.params, len(message.resume_ids)
+        other_tokens = _MESSAGE_TOKENS * len(message.messages) + resumed
         super().__init__(
             caller,
             message.session,
@@ -67,6 +68,9 @@ class GenerationRequest(ClientRequest[pb.Result]):
             needs=capabilities_needed(message),
             prompt_tokens=hashes[-1].characters // CHARACTERS_PER_TOKEN + other_tokens,
             prefix_hashes=tuple(hashes),
+            max_tokens=params.max_tokens - resumed if params.max_tokens > 0 else None,
+            interruptible=True,
+            replays=any(getattr(params, name) for name in _NEED_LOGITS),
         )
         self.message = deepcopy(message)
         """Its `resume_ids` grow with each token emitted, so it can be sent again at any moment."""
@@ -91,6 +95,8 @@ class GenerationRequest(ClientRequest[pb.Result]):
         route = describe_placement(placement)
         route.model, route.expected_tokens = self.model, self.expected_tokens
         route.reason, route.failovers = self._reason(placement), self.failovers
+        if self._attempts and self._attempts[-1].outcome == Interruption.MOVE.value:
+            route.moved_from = self._attempts[-1].worker
         found = self.classification
         route.request_class, route.class_source = found.name, found.source
         route.confidence = found.confidence

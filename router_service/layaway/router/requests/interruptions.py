@@ -4,12 +4,19 @@ import asyncio
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from random import Random
+from time import monotonic
 
 from layaway.router.fleet.link import Link
+from layaway.router.fleet.registry import Fleet
+from layaway.router.kv.sessions import Sessions
+from layaway.router.requests import timeline
 from layaway.router.requests.client_request import AnyRequest
+from layaway.router.scheduling.cost_model import PlannedTransfer, transfer_seconds
+from layaway.router.scheduling.moves import REVIEW_SECONDS, Mover
 from layaway.router.scheduling.scheduler import Scheduler
-from layaway.shared.errors import LayawayError
-from layaway.v1 import worker_pb2
+from layaway.shared.errors import Aborted, LayawayError, Paused
+from layaway.v1.worker_pb2 import ModelRequest, ReplyRequest
 
 log = logging.getLogger(__name__)
 
@@ -18,8 +25,12 @@ _RETRY_SECONDS = 0.05
 
 
 class Interruptions:
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, fleet: Fleet, scheduler: Scheduler, sessions: Sessions) -> None:
+        self._fleet = fleet
         self._scheduler = scheduler
+        self._sessions = sessions
+        self._mover = Mover(fleet.views, monotonic, Random())
+        self._reviewing = False
 
     @contextmanager
     def allowed(self, request: AnyRequest, link: Link) -> Iterator[None]:
@@ -34,19 +45,75 @@ class Interruptions:
         replica = request.placement.worker.replicas.get(request.model)
         if request.interruptible and replica and replica.pausable:
             request.on_interrupt = on_interrupt
+            if self._scheduler.policy.moves and not self._reviewing:
+                self._reviewing = True
+                self._fleet.spawn(self._review_while_busy())
+        paused = False
         try:
             yield
+        except Paused:
+            paused = True
+            raise
         finally:
             request.on_interrupt = None
             if stopping:
                 stopping.cancel()
+            if request.destination and not paused:
+                self._mover.abandon(request)
+
+    async def _review_while_busy(self) -> None:
+        try:
+            while self._scheduler.in_flight:
+                await asyncio.sleep(REVIEW_SECONDS)
+                self._mover.review()
+        finally:
+            self._reviewing = False
 
     async def _stop(self, request: AnyRequest, link: Link) -> None:
-        reply = worker_pb2.ReplyRequest(call_id=request.id)
+        """If anything fails, the reply goes on where it is."""
+        assert request.placement
+        source = request.placement.worker.name
         try:
-            await link.ask(link.worker.PauseReply, reply, request.caller)
-        except LayawayError as error:
-            log.debug("can't interrupt a reply: %s", error)
+            if request.destination:
+                request.timeline.enter(timeline.MOVE, request.destination.worker.name)
+                await self._prepare_move(request, link)
+            await link.ask(link.worker.PauseReply, ReplyRequest(call_id=request.id), request.caller)
+        except (LayawayError, TimeoutError) as error:
+            log.debug("a reply stays on %s: %r", source, error)
+            if request.destination:
+                self._mover.abandon(request)
+                request.timeline.enter(timeline.DECODE, source)
             await asyncio.sleep(_RETRY_SECONDS)
             request.interruption = None
             self._scheduler.advance()
+
+    async def _prepare_move(self, request: AnyRequest, source: Link) -> None:
+        """Readies the destination and copies the KV to it, while the reply goes on."""
+        assert request.destination
+        target = self._fleet.handle(request.destination.worker)
+        with self._scheduler.using(target.view, request.model):
+            link = await target.connect()
+            if request.destination.chosen.start:
+                try:
+                    await link.ask(link.worker.Activate, ModelRequest(model=request.model))
+                except LayawayError:
+                    await target.refused(request.model)
+                    raise
+                await target.refresh()
+                self._confirm(request, copied=False)
+            await self._copy(request, source, link)
+        self._confirm(request, copied=True)
+
+    async def _copy(self, request: AnyRequest, source: Link, target: Link) -> None:
+        assert request.destination
+        there, here = request.destination.options
+        reply = ReplyRequest(call_id=request.id)
+        snapshot = await source.ask(source.worker.SnapshotReply, reply, request.caller)
+        # The copy is given up if the reply would end before it.
+        plan = PlannedTransfer(here.worker, snapshot.id, snapshot.bytes, here.finish)
+        predicted = there.finish + transfer_seconds(here.worker, there.worker, snapshot.bytes)
+        await self._sessions.copy(request, plan, there.worker, target, predicted, "move")
+
+    def _confirm(self, request: AnyRequest, copied: bool) -> None:
+        if not self._mover.confirm(request, copied):
+            raise Aborted("the move no longer pays")

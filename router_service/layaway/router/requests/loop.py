@@ -65,7 +65,7 @@ class RequestLoop:
         self._index = index
         self._sessions = sessions
         self._accounts = accounts
-        self._interruptions = Interruptions(scheduler)
+        self._interruptions = Interruptions(fleet, scheduler, sessions)
         self._worker_wait = worker_wait
         fleet.subscribe(_note_activations)
 
@@ -238,8 +238,11 @@ def _note_activations(worker: WorkerHandle) -> None:
 def _note_interruption(request: AnyRequest, worker: WorkerHandle) -> None:
     why = request.interruption or Interruption.PAUSE
     metrics.INTERRUPTIONS.labels(why.value).inc()
-    request.pauses += 1
-    request.timeline.enter(timeline.PAUSED, worker.name)
+    if why is Interruption.MOVE:
+        request.moves += 1
+    else:
+        request.pauses += 1
+        request.timeline.enter(timeline.PAUSED, worker.name)
     request.forget_overloads()
     if request.generated_tokens:
         _note_progress(request, worker)

@@ -1,8 +1,9 @@
 """When a request would finish on each worker, and what it would cost the replies already there."""
 
 import heapq
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import NamedTuple
 
 from layaway.router.scheduling.request import Load, Request
@@ -54,6 +55,12 @@ class Estimate:
     prefill: float
     decode: float
     delay: float
+    prefill_delay: float = 0
+    """The part of `delay` that its prefill causes."""
+    then_on: WorkerView | None = None
+    """The worker that the reply is expected to move to. `decode` and `delay` count on that."""
+    leaves_after: int = 0
+    """The tokens that it would write here first."""
 
     @property
     def finish(self) -> float:
@@ -92,52 +99,43 @@ def estimates(
     `backlog` is the seconds of each worker that requests further up the queue are counting on.
     """
     measured = [worker.replicas[request.model].costs for worker in workers]
-    guess = _guess([each for each in measured if each]) if None in measured else _UNKNOWN_COSTS
+    guess = guess_costs(measured) if None in measured else _UNKNOWN_COSTS
     copyable = (h for h in hits.values() if h.worker.reachable and h.conversation_id is not None)
     source = max(copyable, key=lambda hit: hit.tokens, default=None)
-    return [
-        _estimate(request, length, worker, costs or guess, hits.get(worker), source, backlog)
-        for worker, costs in zip(workers, measured, strict=True)
-    ]
+    options = []
+    for worker, costs in zip(workers, (each or guess for each in measured), strict=True):
+        hit = hits.get(worker) or CacheHit(worker)
+        transfer = _plan_transfer(request.model, source, hit, costs) if source else None
+        cached = source.tokens if source and transfer else hit.tokens
+        option = estimate(request, worker, costs, length, cached)
+        option.continues, option.transfer = hit.continues, transfer
+        option.wait += backlog.get(worker, 0.0)
+        if transfer:
+            option.prefill += transfer_seconds(transfer.source, worker, transfer.bytes)
+        options.append(option)
+    return options
 
 
-def _guess(known: Sequence[StepCosts]) -> StepCosts:
-    """Cautious, so that one request tries an unknown device and the rest wait for the result."""
-    slowest = max(known, key=lambda costs: costs.step_with(1), default=_UNKNOWN_COSTS)
-    return replace(slowest, load=max(slowest.load, _UNKNOWN_COSTS.load))
-
-
-def _estimate(
-    request: Request,
-    length: int,
-    worker: WorkerView,
-    costs: StepCosts,
-    hit: CacheHit | None,
-    source: CacheHit | None,
-    backlog: Mapping[WorkerView, float],
+def estimate(
+    request: Request, worker: WorkerView, costs: StepCosts, length: int, cached: int
 ) -> Estimate:
-    replica = worker.replicas[request.model]
-
-    cached, transfer, copying = hit.tokens if hit else 0, None, 0.0
-    if source and source.tokens > cached and _same_weights(request.model, source.worker, worker):
-        assert source.conversation_id is not None
-        size = source.conversation_bytes or source.conversation_tokens * costs.state_token_bytes
-        bandwidth = worker.bandwidth_from.get(source.worker.name, _UNMEASURED_BANDWIDTH)
-        seconds = _TRANSFER_SECONDS + size / bandwidth
-        if seconds < (saved := (source.tokens - cached) * costs.prefill_token):
-            transfer = PlannedTransfer(source.worker, source.conversation_id, size, saved)
-            cached, copying = source.tokens, seconds
-    prefill = max(1, request.prompt_tokens - cached) * costs.prefill_token
-
-    wait, decode, delay = backlog.get(worker, 0.0), length * costs.step_with(1), 0.0
-    if loads := worker.loads(request.model):
-        steps, beside = _next_slot(loads, replica.slots)
-        wait += steps * costs.step_with(replica.slots)
-        wait += sum(load.prefill for load in loads) * costs.prefill_token
-        # Sharing a step slows both replies alike; a prefill stops them all.
-        shared = sum(min(left, length) for left in beside) * costs.sequence
-        decode += shared
-        delay += shared + len(beside) * prefill
+    """For `length` more tokens, if the worker has `cached` of the request's context."""
+    replica, context = worker.replicas[request.model], request.context_tokens
+    prefill = costs.prefill(max(1, context - cached), context)
+    own = costs.reply(context + length / 2)
+    wait, decode, delay, prefill_delay = 0.0, length * (costs.step + own), 0.0, 0.0
+    if loads := worker.loads(request.model, without=request):
+        has_slot = request.placement and request.placement.worker is worker
+        steps, beside = _next_slot(loads[: replica.slots - 1] if has_slot else loads, replica.slots)
+        if steps:
+            wait = steps * costs.step_with(replica.slots, fmean(load.context for load in loads))
+        wait += sum(costs.prefill(load.prefill, load.context) for load in loads if load.prefill)
+        # Replies that share a step slow each other; a prefill stops them all.
+        for left, theirs in beside:
+            overlap = min(left, length)
+            decode += overlap * costs.reply(theirs + overlap / 2)
+            delay += overlap * own
+        prefill_delay = len(beside) * prefill
     if len(worker.replicas) > 1:
         suffered, caused = _between_models(request.model, length, worker, costs)
         decode += suffered
@@ -148,26 +146,51 @@ def _estimate(
         in_flight=len(loads),
         measured=replica.costs is not None,
         cached_tokens=cached,
-        continues=hit is not None and hit.continues,
-        transfer=transfer,
+        continues=False,
+        transfer=None,
         start=0.0 if replica.active else worker.start_seconds + costs.load,
         wait=wait,
-        prefill=copying + prefill,
+        prefill=prefill,
         decode=decode,
-        delay=delay,
+        delay=delay + prefill_delay,
+        prefill_delay=prefill_delay,
     )
 
 
-def _next_slot(loads: Sequence[Load], slots: int) -> tuple[int, list[int]]:
-    """The steps until a slot is free, and the steps that the other replies then have left."""
-    ends = [load.decode for load in loads[:slots]]
+def guess_costs(known: Iterable[StepCosts | None]) -> StepCosts:
+    """Cautious, so that one request tries an unknown device and the rest wait for the result."""
+    slowest = max(filter(None, known), key=lambda it: it.step_with(1), default=_UNKNOWN_COSTS)
+    return replace(slowest, load=max(slowest.load, _UNKNOWN_COSTS.load))
+
+
+def transfer_seconds(source: WorkerView, target: WorkerView, size: float) -> float:
+    return _TRANSFER_SECONDS + size / target.bandwidth_from.get(source.name, _UNMEASURED_BANDWIDTH)
+
+
+def _plan_transfer(
+    model: str, source: CacheHit, held: CacheHit, costs: StepCosts
+) -> PlannedTransfer | None:
+    """Copies the source's conversation, if that beats computing what it has more of."""
+    if source.tokens <= held.tokens or not same_weights(model, source.worker, held.worker):
+        return None
+    assert source.conversation_id is not None
+    size = source.conversation_bytes or source.conversation_tokens * costs.state_token_bytes
+    saved = costs.prefill(source.tokens - held.tokens, source.tokens)
+    if transfer_seconds(source.worker, held.worker, size) >= saved:
+        return None
+    return PlannedTransfer(source.worker, source.conversation_id, size, saved)
+
+
+def _next_slot(loads: Sequence[Load], slots: int) -> tuple[int, list[tuple[int, int]]]:
+    """The steps until a slot is free, and each other reply's steps left and context by then."""
+    ends = [(load.decode, load.context) for load in loads[:slots]]
     if len(loads) < slots:
         return 0, ends
     heapq.heapify(ends)
     for load in loads[slots:]:
-        heapq.heapreplace(ends, ends[0] + load.decode)
-    free = heapq.heappop(ends)
-    return free, [end - free for end in ends if end > free]
+        heapq.heapreplace(ends, (ends[0][0] + load.decode, load.context))
+    free, _ = heapq.heappop(ends)
+    return free, [(end - free, context) for end, context in ends if end > free]
 
 
 def _between_models(
@@ -178,11 +201,12 @@ def _between_models(
     for other, replica in worker.replicas.items():
         if other != model and (loads := worker.loads(other)[: replica.slots]):
             overlaps = [min(load.decode, length) for load in loads]
-            suffered += max(overlaps) * (replica.costs or costs).step_with(len(loads))
+            context = fmean(load.context for load in loads)
+            suffered += max(overlaps) * (replica.costs or costs).step_with(len(loads), context)
             caused += sum(overlaps) * costs.step_with(1)
     return suffered, caused
 
 
-def _same_weights(model: str, one: WorkerView, other: WorkerView) -> bool:
+def same_weights(model: str, one: WorkerView, other: WorkerView) -> bool:
     fingerprint = one.replicas[model].fingerprint
     return bool(fingerprint) and fingerprint == other.replicas[model].fingerprint

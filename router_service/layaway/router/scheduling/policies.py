@@ -32,6 +32,8 @@ class Policy(Protocol):
     name: str
     samples: bool = False
     """In a large fleet it does as well with a sample of the workers."""
+    moves: bool = False
+    """Running replies move to better workers, and placement counts on that."""
 
     def choose(self, request: Request, turn: int, options: Sequence[Estimate], now: float) -> Pick:
         """Changes nothing. `turn` counts the model's requests, and `options` isn't empty."""
@@ -62,7 +64,8 @@ class Fastest(Policy):
     name = "fastest"
     samples = True
 
-    def __init__(self, random: Random) -> None:
+    def __init__(self, random: Random, moves: bool = True) -> None:
+        self.moves = moves
         self._random = random
         self._records = defaultdict[str, MutableMapping[WorkerView, _PassedOver]](WeakKeyDictionary)
 
@@ -139,9 +142,9 @@ class RoundRobin(Policy):
         return options[turn % len(options)], "it is next in turn"
 
 
-def policy_named(name: str, random: Random) -> Policy:
+def policy_named(name: str, random: Random, moves: bool = True) -> Policy:
     if name == "fastest":
-        return Fastest(random)
+        return Fastest(random, moves)
     return RoundRobin() if name == "round-robin" else LeastLoaded(random, name)
 
 
@@ -154,6 +157,8 @@ def soonest_ready(options: Sequence[Estimate]) -> Pick:
 def _explain(best: Estimate, options: Sequence[Estimate]) -> str:
     rival = min((each for each in options if each is not best), key=lambda each: each.cost)
     times = f"{best.finish:.2f} s against {rival.finish:.2f} s on {rival.worker.name}"
+    if best.then_on:
+        return f"it can start the reply, for {best.then_on.name} to finish: {times}"
     if best.continues:
         return f"it holds the conversation: {times}"
     if best.finish <= rival.finish:

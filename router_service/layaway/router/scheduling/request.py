@@ -24,6 +24,8 @@ class Load(NamedTuple):
 
     prefill: int
     decode: int
+    context: int = 0
+    """The length of its prompt and of its reply so far."""
 
 
 class Interruption(Enum):
@@ -58,6 +60,12 @@ class Request:
     prompt_tokens: int = 0
     """An estimate: the router has no tokenizer."""
     expected_tokens: int = 0
+    max_tokens: int | None = None
+    """The most that all its attempts can write, where the caller has set a limit."""
+    interruptible: bool = False
+    """It is a reply, which can be stopped part of the way and go on from there."""
+    replays: bool = False
+    """To go on, its sampler needs the logits of every token that it has written."""
     prefix_hashes: tuple[PrefixHash, ...] = ()
     session: int | None = None
 
@@ -79,6 +87,7 @@ class Request:
     failovers: int = 0
     pauses: int = 0
     moves: int = 0
+    abandoned_moves: int = 0
     deaths: int = 0
     """Workers that have died or failed under it since its last token."""
 
@@ -98,6 +107,11 @@ class Request:
     """Set while it is a reply on a worker that can pause it."""
     interruption: Interruption | None = None
     """Set from when the scheduler asks for it until it queues again, or the worker declines."""
+
+    destination: "Placement | None" = None
+    """Where it is moving to."""
+    stays_until: float = 0
+    """It isn't moved before this time."""
 
     @property
     def under_way(self) -> bool:
@@ -124,8 +138,22 @@ class Request:
 
     @property
     def load(self) -> Load:
-        prefill = 0 if self.generated_tokens else self.prefill_tokens
-        return Load(prefill, tokens_left(self.expected_tokens, self.generated_tokens))
+        prefill, decode = 0 if self.generated_tokens else self.prefill_tokens, self.tokens_left
+        if self.placement and self.generated_tokens < self.placement.chosen.leaves_after:
+            decode = self.placement.chosen.leaves_after - self.generated_tokens
+        return Load(prefill, decode, self.context_tokens)
+
+    @property
+    def context_tokens(self) -> int:
+        return self.prompt_tokens + self.generated_tokens
+
+    @property
+    def tokens_left(self) -> int:
+        """A reply that has gone on for long is likely to go on in proportion to its length."""
+        left = max(self.expected_tokens - self.generated_tokens, self.written_tokens // 2)
+        if self.max_tokens is not None:
+            left = min(left, self.max_tokens - self.written_tokens)
+        return max(1, left)
 
     @property
     def on_last_try(self) -> bool:
@@ -144,9 +172,9 @@ class Request:
     def begin_attempt(self, now: float, turn: int) -> None:
         """What the last worker wrote is part of the prompt for the next."""
         if written := self.generated_tokens:
+            self.expected_tokens = self.tokens_left
             self.prompt_tokens += written
             self.earlier_tokens += written
-            self.expected_tokens = tokens_left(self.expected_tokens, written)
         self.queued_at, self.turn, self.generated_tokens = now, turn, 0
         self.interruption = None
 
@@ -158,5 +186,5 @@ class Request:
 
 
 def tokens_left(expected: int, generated: int) -> int:
-    """A reply that has outrun its estimate is likely to go on in proportion to its length."""
+    """For another router's reply, whose limit isn't known. Its estimate may be that limit."""
     return max(1, expected - generated) if generated <= expected else max(1, generated // 2)

@@ -9,6 +9,7 @@ from random import Random
 from layaway.router.scheduling.cost_model import CacheHit, Placement, estimates
 from layaway.router.scheduling.fairness import Fairness, Standings, StandingsOf, should_hold_back
 from layaway.router.scheduling.filters import check_possible, screen
+from layaway.router.scheduling.moves import end_move, with_moves
 from layaway.router.scheduling.policies import Policy, soonest_ready
 from layaway.router.scheduling.preemption import Preemption
 from layaway.router.scheduling.queue import RequestQueue, Wake
@@ -77,6 +78,11 @@ class Scheduler:
     def submit(self, request: Request, wake: Wake) -> None:
         """Calls `wake` once the request has its `placement` or `error`. `release` must follow."""
         request.begin_attempt(self._clock(), self._turns[request.model])
+        if reserved := end_move(request):
+            self._place(request, reserved)
+            wake()
+            self.advance()
+            return
         placement = self.preview(request)
         if placement and request.needs_slot:
             self._turns[request.model] += 1
@@ -219,6 +225,7 @@ class Scheduler:
         if len(options) == 1:
             chosen, reason = options[0], "it is the only worker that can take it"
         elif request.needs_slot:
+            options = with_moves(request, options) if self.policy.moves else options
             chosen, reason = self.policy.choose(request, turn, options, now)
         else:
             chosen, reason = soonest_ready(options)
@@ -269,7 +276,9 @@ class Scheduler:
         self.in_flight -= 1
         self._slots_held[request.share.tenant] -= request.needs_slot
         worker.remove(request, self._clock())
-        self.advance()
+        # A reply that is moving still counts against its key's limit. `submit` advances for it.
+        if not request.destination:
+            self.advance()
 
 
 def _can_take(worker: WorkerView, request: Request, standings: StandingsOf) -> bool:

@@ -21,16 +21,30 @@ _MAX_PEERS = 256
 
 @dataclass(frozen=True, slots=True)
 class StepCosts:
-    """In seconds. A step costs `step`, plus so much for each reply and each prompt token in it."""
+    """In seconds. A step costs `step`, plus so much for each reply and each prompt token in it.
+
+    Both cost more for each token of their context.
+    """
 
     step: float
     sequence: float
     prefill_token: float
     load: float = 0
     state_token_bytes: int = 0
+    sequence_context: float = 0
+    prefill_context: float = 0
 
-    def step_with(self, replies: int) -> float:
-        return self.step + replies * self.sequence
+    def step_with(self, replies: int, context: float = 0) -> float:
+        return self.step + replies * self.reply(context)
+
+    def reply(self, context: float) -> float:
+        """What one reply adds to a step."""
+        return self.sequence + context * self.sequence_context
+
+    def prefill(self, tokens: float, context: float) -> float:
+        """Computing the last `tokens` of a context."""
+        behind = max(0, context - tokens / 2)
+        return tokens * (self.prefill_token + behind * self.prefill_context)
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +64,10 @@ class Replica:
     costs: StepCosts | None = None
     work: Sequence[Work] = ()
     """Its unfinished requests, from every router."""
+
+    @property
+    def saves_state(self) -> bool:
+        return not self.capabilities or "kv_cache" in self.capabilities
 
 
 class ListedWork(NamedTuple):
@@ -83,7 +101,7 @@ class ReplicaStats:
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
 class WorkerView:
-    """The scheduler writes `requests`, KV transfers `bandwidth_from`, and the fleet the rest."""
+    """Scheduling writes the requests, KV transfers `bandwidth_from`, and the fleet the rest."""
 
     name: str
     device: str = ""
@@ -103,6 +121,8 @@ class WorkerView:
     """The bytes a second that a recent KV transfer reached, by the name of its source."""
     requests: list[Request] = field(default_factory=list)
     """This router's requests in flight there."""
+    arriving: list[Request] = field(default_factory=list)
+    """This router's replies that are moving there. Each has a slot reserved."""
     _ended: deque[tuple[float, tuple[str, str]]] = field(default_factory=deque)
     """The ids of those that a lagging status may still list, each with the time that it ended."""
 
@@ -113,7 +133,8 @@ class WorkerView:
         """Takes a new status, and sorts the work in it into this router's and others'."""
         self.replicas = replicas
         self._expire(now)
-        running = {key: it for it in self.requests for key in (it.id, it.callers_id) if key}
+        own = self.requests + self.arriving
+        running = {key: it for it in own for key in (it.id, it.callers_id) if key}
         ended = {key for _, keys in self._ended for key in keys if key}
         for model in self.stats.keys() - replicas.keys():
             del self.stats[model]
@@ -125,14 +146,15 @@ class WorkerView:
                 elif key not in ended:
                     expected = work.expected_tokens or DEFAULT_EXPECTED_TOKENS
                     left = tokens_left(expected, work.generated_tokens)
-                    others.append(Load(work.prefill_tokens, left))
+                    others.append(Load(work.prefill_tokens, left, work.context_tokens))
                 if share := request.share if request else read_share(work.share):
                     gone = not request and key in ended
                     listed.append(ListedWork(key, share, work, not (request or gone), gone))
             self.stats[model].others, self.stats[model].listed = tuple(others), tuple(listed)
 
-    def loads(self, model: str) -> list[Load]:
-        return [*self.stats[model].others, *(each.load for each in self._in_slots(model))]
+    def loads(self, model: str, without: Request | None = None) -> list[Load]:
+        own = (each.load for each in self._in_slots(model) if each is not without)
+        return [*self.stats[model].others, *own]
 
     def waiting_shares(self, model: str) -> set[Share]:
         """Those in the worker's own queue, which forms when several routers fill its slots."""
@@ -169,7 +191,8 @@ class WorkerView:
         self._expire(now)
 
     def _in_slots(self, model: str) -> list[Request]:
-        return [each for each in self.requests if each.needs_slot and each.model == model]
+        own = self.requests + self.arriving
+        return [each for each in own if each.needs_slot and each.model == model]
 
     def _expire(self, now: float) -> None:
         while self._ended and self._ended[0][0] < now - STATUS_LAG:

@@ -66,6 +66,8 @@ class RouterSettings(Group):
     """Written like a worker. The scorers behind a `dns:` name share the calls."""
     policy: Literal["fastest", "laya", "least-loaded", "round-robin"] = "fastest"
     rules: list[Rule] = []
+    live_moves: bool = True
+    """Under `fastest`, a running reply moves to a worker where it would finish clearly sooner."""
     embedding_model: str | None = Field(default=None, min_length=1)
     """The model for embedding requests that name none. When unset, the first that can embed."""
 

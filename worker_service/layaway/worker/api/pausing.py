@@ -20,10 +20,14 @@ async def pause_reply(worker: Worker, request: pb.ReplyRequest) -> pb.PauseReply
 
 async def snapshot_reply(worker: Worker, request: pb.ReplyRequest) -> pb.Conversation:
     engine, job = _find(worker, request.call_id)
-    conversation = await worker.thread.call(lambda: engine.snapshot(job))
-    if conversation is None:
-        raise FailedPrecondition(f"{worker.name} can't cache a copy of that reply now")
-    return pb.Conversation(id=conversation.id, tokens=len(conversation.tokens))
+
+    def snapshot() -> pb.Conversation:
+        if (conversation := engine.snapshot(job)) is None or job.sequence is None:
+            raise FailedPrecondition(f"{worker.name} can't cache a copy of that reply now")
+        size = engine.cache.saved_bytes(job.sequence, engine.facts.kv_token_bytes)
+        return pb.Conversation(id=conversation.id, tokens=len(conversation.tokens), bytes=size)
+
+    return await worker.thread.call(snapshot)
 
 
 def _find(worker: Worker, call_id: str) -> tuple[LlmEngine, GenerationJob]:
