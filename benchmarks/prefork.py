@@ -20,21 +20,23 @@ _PRELOADED = [
 _forks = multiprocessing.get_context("forkserver")
 
 
-def _become(module: str, stdin, stdout) -> None:
+def _become(arguments: list[str], stdin, stdout) -> None:
     os.setsid()
     os.dup2(stdin.fileno(), 0)
     os.dup2(stdout.fileno(), 1)
     sys.stdin = os.fdopen(0, closefd=False)
-    runpy.run_module(module, run_name="__main__")
+    sys.argv = arguments
+    runpy.run_module(arguments[0], run_name="__main__")
 
 
 class ForkedProcess:
-    """What the router uses of `subprocess.Popen`, for a command that ends with `-m MODULE`."""
+    """What the router uses of `subprocess.Popen`, for `python -m MODULE ARGUMENTS`."""
 
     def __init__(self, command: list[str], **_: object) -> None:
+        arguments = command[command.index("-m") + 1 :]
         (its_input, ours_in), (ours_out, its_output) = _forks.Pipe(False), _forks.Pipe(False)
         with its_input, its_output, ours_in, ours_out:
-            process = _forks.Process(target=_become, args=(command[-1], its_input, its_output))
+            process = _forks.Process(target=_become, args=(arguments, its_input, its_output))
             process.start()
             self.stdin = os.fdopen(os.dup(ours_in.fileno()), "wb", buffering=0)
             self.stdout = os.fdopen(os.dup(ours_out.fileno()), "rb", buffering=0)
