@@ -7,7 +7,8 @@ PROTOC = PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -I pr
 	protos/layaway/v1/*.proto
 
 .PHONY: help install wheels demo test lint protos bench classifier soak fuzz test-changes test-network \
-	test-models test-reference test-clients test-deploy test-device test-vulkan test-install test-kernels
+	test-models test-reference test-clients test-deploy test-device test-vulkan test-install \
+	test-kernels test-upstreams
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
@@ -55,6 +56,10 @@ test-reference: .venv/installed .venv-reference/installed ## Compare with torch'
 
 test-models: .venv/installed ## Pull Granite with llama.cpp's converter, and test on it; installs torch
 	$(BIN)/pytest --timeout 1800 tests/real_models
+
+test-upstreams: .venv/installed ## Serve from a real llama-server and a real Ollama; needs micromamba
+	tests/upstream/real_servers/install-ollama.sh
+	$(BIN)/pytest --timeout 1800 tests/upstream/real_servers
 
 tests/agents/node_modules/installed: tests/agents/package.json
 	cd tests/agents && npm install --no-audit --no-fund

@@ -7,8 +7,9 @@ import sys
 import xllamacpp
 
 
-def serve(model, port, threads, slots, ctx, unified, ngram, keep_idle, slot_folder):
+def serve(model, port, threads, slots, ctx, unified, ngram, keep_idle, slot_folder, embedding):
     params = xllamacpp.CommonParams()
+    params.embedding = embedding
     params.model.path = model
     params.port = port
     params.cpuparams.n_threads = params.cpuparams_batch.n_threads = threads

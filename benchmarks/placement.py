@@ -59,13 +59,13 @@ class Served:
     predicted: float
 
 
-def _arrivals(count: int, rate: float) -> list[tuple[float, int]]:
+def draw_arrivals(count: int, rate: float) -> list[tuple[float, int]]:
     random = Random(int(os.environ.get("BENCH_SEED", 0)))
     gaps = shuffled_gaps(count, rate, random)
     return list(zip(gaps, shuffled_lengths(count, random), strict=True))
 
 
-async def _run(
+async def run_turn(
     address: str, contestant: Contestant, arrivals: list[tuple[float, int]]
 ) -> list[Served]:
     running = Counter()
@@ -121,7 +121,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, two_workers(folder) as (fast, slow):
         service = reply_seconds(fast, round(MEAN_TOKENS), rounds=3)
         slowness = reply_seconds(slow, round(MEAN_TOKENS)) / service
-        arrivals = _arrivals(int(os.environ.get("BENCH_REQUESTS", 200)), LOAD / service)
+        arrivals = draw_arrivals(int(os.environ.get("BENCH_REQUESTS", 200)), LOAD / service)
 
         results = {each: [] for each in CONTESTANTS}
         began, foreign = time.monotonic(), foreign_seconds()
@@ -130,7 +130,7 @@ def main() -> None:
             part = arrivals[start : start + _TURN]
             for each in CONTESTANTS[:: -1 if turn % 2 else 1]:
                 with Process(folder, "router", worker=addresses, policy=each.policy) as router:
-                    results[each] += asyncio.run(_run(router.address, each, part))
+                    results[each] += asyncio.run(run_turn(router.address, each, part))
         foreign = (foreign_seconds() - foreign) / (time.monotonic() - began)
 
     best = statistics.fmean(each.latency for each in results[CONTESTANTS[0]])

@@ -119,7 +119,14 @@ class Peer:
     """llama-server with its caches on. Benchmarks try both KV layouts and keep its better."""
 
     def __init__(
-        self, model: Path, slots: int, ctx: int = 2048, unified=False, ngram=None, keep_idle=False
+        self,
+        model: Path,
+        slots: int,
+        ctx: int = 2048,
+        unified=False,
+        ngram=None,
+        keep_idle=False,
+        **overrides,
     ) -> None:
         """Without `keep_idle`, a unified cache is cleared of idle slots as each request starts."""
         self._folder = tempfile.TemporaryDirectory()
@@ -134,7 +141,9 @@ class Peer:
             "ngram": ngram,
             "keep_idle": keep_idle,
             "slot_folder": f"{self._folder.name}/",
-        }
+            "embedding": False,
+        } | overrides
+        self.url = f"http://127.0.0.1:{self.port}"
 
     def __enter__(self):
         command = [sys.executable, "-m", "benchmarks.peer", json.dumps(self._settings)]

@@ -32,7 +32,7 @@ def two_workers(folder, ctx=512, busy_loops=2):
     with ExitStack() as stack:
         settings = {"slots": SLOTS, "ctx": ctx, "preload": True}
         for _ in range(busy_loops):
-            stack.enter_context(_busy_loop(cores[1]))
+            stack.enter_context(busy_loop(cores[1]))
         yield [
             stack.enter_context(
                 Process(
@@ -73,7 +73,7 @@ def foreign_seconds() -> float:
 
 
 @contextmanager
-def _busy_loop(core: int):
+def busy_loop(core: int):
     process = subprocess.Popen([sys.executable, "-c", "while True: pass"])
     try:
         os.sched_setaffinity(process.pid, {core})

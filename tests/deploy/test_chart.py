@@ -151,6 +151,18 @@ def test_the_notes_say_what_to_do_about_a_shared_cache_that_cannot_be_written(cl
     assert "supplementalGroups" in notes
 
 
+def test_an_upstream_gets_a_pod_that_takes_its_key_from_a_secret(cluster):
+    given = {"name": "vllm", "url": "http://vllm.svc:8000", "existingSecret": "theirs"}
+    options = {"aliases": {"org/m-3.5": "m"}, "slots": 8}
+    values = f"--set-json=upstreams={json.dumps([given | {'options': options}])}"
+    objects = render(values)
+    (upstream,) = settings_of(objects, "layaway-worker-vllm").upstreams
+    assert (upstream.url, upstream.aliases, upstream.slots) == (given["url"], *options.values())
+    variables = {it["name"]: it for it in container_of(objects, "layaway-worker-vllm")["env"]}
+    assert variables[upstream.api_key_variable]["valueFrom"]["secretKeyRef"]["name"] == "theirs"
+    cluster.install(cluster.create_namespace("upstream"), values)
+
+
 def test_the_registry_has_no_default():
     with pytest.raises(tools.ToolError, match="registry"):
         tools.run("helm", "template", tools.CHART)
@@ -165,7 +177,7 @@ def test_the_schema_allows_every_setting_that_the_chart_does_not_set_itself():
         *("api_key", "keys", "operator_key", "service_key"),
         *("keys_dir", "reload_interval", "join_port", "fleet_port"),
         *("tls_cert", "tls_key", "tls_ca", "tls_server_name"),
-        *("name", "device", "models", "state_dir"),
+        *("name", "device", "upstream", "models", "state_dir"),
     }
     assert allowed == keys - the_charts_own
 

@@ -12,6 +12,7 @@ from layaway.shared.settings.keys import KeySettings
 from layaway.shared.settings.loading import load_settings
 from layaway.shared.settings.models import ModelSettings, SamplingDefaults
 from layaway.shared.settings.router import Rule
+from layaway.shared.settings.upstream import UpstreamSettings
 from tests.support.stack import ROOT, toml
 
 SAMPLE = '''\
@@ -169,7 +170,9 @@ def test_any_file_is_refused_cleanly_or_survives_the_trip_to_a_child(tmp_path_fa
         assert Settings.model_validate_json(loaded.model_dump_json()) == loaded
 
 
-@pytest.mark.parametrize("group", [Settings, ModelSettings, SamplingDefaults, Rule, KeySettings])
+@pytest.mark.parametrize(
+    "group", [Settings, ModelSettings, SamplingDefaults, Rule, KeySettings, UpstreamSettings]
+)
 def test_the_manual_lists_every_setting(group):
     manual = (ROOT / "docs/configuration.md").read_text(encoding="utf-8")
     assert [key for key in keys_of(group) if f"`{key}`" not in manual] == []

@@ -41,6 +41,7 @@ def _annotation(key: str, metavar: str | None, help: str, title: str) -> Any:
 MODELS = panel(
     "Models and devices",
     ("device", "SPEC", "cuda0, vulkan1, cuda0+cuda1, cpu or cpu@0-3. See layaway devices."),
+    ("upstream", "URL", "Another server to use, such as Ollama or vLLM. Repeatable on serve."),
     ("ctx", "N", "The longest conversation, in tokens. As long as fits unless set."),
     ("slots", "N", "The replies that a worker writes at once; 4 unless set."),
     ("threads", "N", "Compute threads; every core allowed unless set."),

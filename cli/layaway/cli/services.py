@@ -48,7 +48,7 @@ def serve(models: Models = None, **flags: Any) -> None:
     Each device's worker, and the scorer, start when first needed.
     """
     settings, default = read_settings(flags, models), None
-    if not settings.models and not settings.workers:
+    if not (settings.models or settings.workers or settings.upstreams):
         note(f"No model was named, so serving {DEFAULT_MODEL}. See layaway serve --help.")
         settings = read_settings(flags, [DEFAULT_MODEL])
         default = [DEFAULT_MODEL]
@@ -68,14 +68,17 @@ def serve(models: Models = None, **flags: Any) -> None:
     if settings.models:
         local = [LocalDevice(**device) for device in find_devices(settings.devices)]
         fetched = _fetch_models(settings)
-    server.serve(settings, local, has_a_model=fetched or bool(settings.workers), source=source)
+    has_a_model = fetched or bool(settings.workers or settings.upstreams)
+    server.serve(settings, local, has_a_model=has_a_model, source=source)
 
 
 @with_settings(MODELS, STATE, NAME, SERVER, SECURITY)
 def worker(models: Models = None, **flags: Any) -> None:
-    """Run models on one device, for a router to use."""
+    """Run models on one device, or stand for one upstream, for a router to use."""
     settings = read_settings(flags, models)
-    if not settings.models:
+    if models and settings.upstreams:
+        raise ConfigurationError("a worker has a MODEL or an --upstream; `layaway serve` has both")
+    if not (settings.models or settings.upstreams):
         raise ConfigurationError(f"name a model to run, as in: layaway worker {DEFAULT_MODEL}")
     configure_logs("worker", settings)
     with needs_extra("worker"):

@@ -52,6 +52,14 @@ workers:
       requests: {cpu: "2", memory: 3Gi}
       limits: {memory: 6Gi}
 
+# Servers that you already run, such as vLLM. Each gets a small pod that stands for it as a worker:
+#   - name: vllm
+#     url: http://vllm.inference.svc:8000
+#     existingSecret: vllm-key        # a Secret whose `key` it is sent
+#     options: {aliases: {Qwen/Qwen3.5-9B: qwen}}   # any other keys of an [[upstream]] table
+# It also takes resources, nodeSelector, affinity, tolerations, volumes and volumeMounts.
+upstreams: []
+
 workerDefaults:
   replicas: 1
   settings:

@@ -88,7 +88,8 @@ class Router(Service):
         models = settings.models.values()
         devices = [each for each in local or () if any(m.runs_on(each.name) for m in models)]
         self._supervisor = Supervisor(settings, devices)
-        self._fleet = fleet = Fleet(settings, devices, self._supervisor, resolver)
+        upstreams = () if local is None else settings.upstreams
+        self._fleet = fleet = Fleet(settings, devices, self._supervisor, resolver, upstreams)
         self._scorer: ScorerHandle | None = None
         if settings.scorer:
             self._scorer = RemoteScorer(settings.scorer, settings, resolver)
@@ -121,7 +122,7 @@ class Router(Service):
 
     async def start(self) -> None:
         settings = self._settings
-        if not (self._fleet.local or settings.workers):
+        if not (self._fleet.workers or settings.workers):
             log.warning(
                 "there is no MODEL and no --worker, so no request for a reply can be served"
             )

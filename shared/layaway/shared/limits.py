@@ -35,6 +35,8 @@ MAX_SOURCE_CHARACTERS = 4096
 MAX_ALIASES = 32
 MAX_ADDED_MODELS = 256
 MAX_PULLS = 4
+MAX_UPSTREAM_MODELS = 256
+MAX_UPSTREAM_BODY_BYTES = 128 << 20
 
 
 def check_size(field: str, size: int, limit: int, unit: str) -> None:

@@ -1,14 +1,33 @@
 """GenerateOnce and GenerateBatch, which routers and workers both build on their Generate."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextlib import aclosing
+from typing import Any
 
 from layaway.shared import limits
 from layaway.shared.errors import InvalidArgument, LayawayError, drop_tracebacks
 from layaway.v1 import generation_pb2 as pb
 
 Events = AsyncGenerator[pb.GenerateResponse, None]
+Emit = Callable[[pb.GenerateResponse], None]
+
+
+async def events_of(write: Callable[[Emit], Coroutine[Any, Any, pb.Result]]) -> Events:
+    """`write` runs in a task of its own, so a client that stops reading holds no slot.
+
+    What waits for such a client is one reply at most, which the model's context bounds.
+    """
+    events: asyncio.Queue[pb.GenerateResponse | None] = asyncio.Queue()
+    running = asyncio.create_task(write(events.put_nowait))
+    running.add_done_callback(lambda _: events.put_nowait(None))
+    try:
+        while (event := await events.get()) is not None:
+            yield event
+        yield pb.GenerateResponse(result=running.result())
+    finally:
+        running.cancel()
+        await asyncio.gather(running, return_exceptions=True)
 
 
 async def whole_reply(events: Events) -> pb.GenerateOnceResponse:

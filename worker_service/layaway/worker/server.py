@@ -1,5 +1,7 @@
 """Starts a worker."""
 
+import os
+
 from layaway.shared.errors import ConfigurationError
 from layaway.shared.runtime.reloading import SettingsSource
 from layaway.shared.runtime.server import OnListening, run
@@ -14,6 +16,9 @@ def serve(
     source: SettingsSource | None = None,
 ) -> None:
     """With no device named, it takes the first GPU, or else the CPU."""
+    if settings.upstreams:
+        _serve_upstream(settings, on_listening, source)
+        return
     if len(settings.devices) > 1:
         raise ConfigurationError(
             f"a worker has one --device, not {' and '.join(settings.devices)}; join cards as "
@@ -26,3 +31,17 @@ def serve(
     from layaway.worker.api.service import WorkerService
 
     run(lambda: WorkerService(settings, device), settings, on_listening, source)
+
+
+def _serve_upstream(
+    settings: Settings, on_listening: OnListening | None, source: SettingsSource | None
+) -> None:
+    if len(settings.upstreams) + len(settings.devices) > 1:
+        raise ConfigurationError(
+            "a worker has one --upstream or one --device; use `layaway serve` for several"
+        )
+    os.environ["OPENBLAS_NUM_THREADS"] = os.environ["RAYON_NUM_THREADS"] = "1"
+
+    from layaway.worker.upstream.service import AdapterService
+
+    run(lambda: AdapterService(settings), settings, on_listening, source)

@@ -191,4 +191,5 @@ def _with_models(
         else:
             status.models.add(name=name, state=worker_pb2.MODEL_STATE_COLD, slots=model.slots or 0)
         status.models[-1].aliases[:] = model.aliases
+        status.models[-1].resumption.continues_text = True
     return status

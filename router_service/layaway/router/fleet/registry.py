@@ -15,12 +15,14 @@ from layaway.router.fleet.local import LocalWorker
 from layaway.router.fleet.mismatches import exclude_mismatches
 from layaway.router.fleet.remote import RemoteWorker
 from layaway.router.fleet.supervisor import Supervisor
+from layaway.router.fleet.upstream import UpstreamWorker
 from layaway.router.fleet.worker import WorkerHandle
 from layaway.router.scheduling.filters import listed
 from layaway.router.scheduling.view import WorkerView
 from layaway.shared.errors import NotFound, Unavailable
 from layaway.shared.matching import plain_name
 from layaway.shared.settings import Settings
+from layaway.shared.settings.upstream import UpstreamSettings
 from layaway.v1 import worker_pb2
 
 log = logging.getLogger(__name__)
@@ -35,6 +37,7 @@ class Fleet:
         devices: Sequence[LocalDevice],
         supervisor: Supervisor,
         resolver: Resolver,
+        upstreams: Sequence[UpstreamSettings] = (),
     ) -> None:
         self.views: list[WorkerView] = []
         """What scheduling reads. Only the fleet changes it."""
@@ -53,19 +56,23 @@ class Fleet:
         # Until speeds are measured the first is tried first, and a card is the best bet.
         devices = sorted(devices, key=lambda device: device.kind != "gpu")
         self.local = [LocalWorker(device, supervisor, self, settings) for device in devices]
+        self.upstreams = [UpstreamWorker(each, supervisor, self, settings) for each in upstreams]
         self.cold_contexts = ColdContexts(settings, [device.name for device in devices])
 
     @property
     def workers(self) -> list[WorkerHandle]:
-        return [*self.local, *(each for each in self._remote.values() if not each.duplicate)]
+        remote = (each for each in self._remote.values() if not each.duplicate)
+        return [*self.local, *self.upstreams, *remote]
 
     def subscribe(self, listener: Callable[[WorkerHandle], None]) -> None:
         """It is told of each change to a worker. One that has left has an empty status."""
         self._listeners.append(listener)
 
     async def start(self) -> None:
-        for worker in self.local:
+        for worker in (*self.local, *self.upstreams):
             self._add(worker)
+        for upstream in self.upstreams:
+            await upstream.started()
         await self._discover()
         self.spawn(self._keep_discovering())
 
@@ -128,12 +135,15 @@ class Fleet:
     async def wait_for_models(self) -> None:
         if self._has_models.is_set():
             return
-        if not self.settings.workers:
+        if not (self.settings.workers or self.upstreams):
             raise Unavailable("this server has no model: give it a MODEL, or a --worker")
         try:
             await asyncio.wait_for(self._has_models.wait(), self.settings.worker_wait)
         except TimeoutError:
-            states = listed(f"{each.name} ({each.view.unavailable})" for each in self.workers)
+            states = listed(
+                f"{each.name} ({each.view.unavailable or 'it has no model'})"
+                for each in self.workers
+            )
             raise Unavailable(
                 f"no worker has answered yet at {states or listed(self.settings.workers)}"
             ) from None

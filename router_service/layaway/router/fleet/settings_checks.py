@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 
 from layaway.router.fleet.devices import LocalDevice
+from layaway.router.fleet.supervisor import SCORER
 from layaway.router.scheduling.filters import listed
 from layaway.shared.errors import ConfigurationError
 from layaway.shared.matching import device_matches
@@ -32,7 +33,11 @@ def check_serve(settings: Settings, devices: Sequence[LocalDevice]) -> None:
     for name, count in Counter(device.name for device in devices).items():
         if count > 1:
             raise ConfigurationError(f"--device {name} is given {count} times")
-    if not settings.workers:
+    children = [SCORER, *(each.name for each in devices), *(it.name for it in settings.upstreams)]
+    for name, count in Counter(children).items():
+        if count > 1:
+            raise ConfigurationError(f"the name {name} is taken; give that upstream another name")
+    if not (settings.workers or settings.upstreams):
         _check_names(settings, devices)
 
 

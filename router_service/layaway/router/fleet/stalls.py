@@ -84,8 +84,12 @@ class StallDetector:
         return self._device.update((self._steps(), status.device_progress), awaited, seconds)
 
     def _reply_idle_seconds(self, seconds: float, requests: Sequence[Request]) -> float:
-        """A reply that is decoding should get a token from every step of the device."""
-        work = [each for model in self._status.models for each in model.work]
+        """A reply that is decoding should get a token from every step of the device.
+
+        Another server may hold a whole tool call back, so its adapter keeps that time limit.
+        """
+        models = (model for model in self._status.models if not model.resumption.foreign)
+        work = [each for model in models for each in model.work]
         decoding = {each.call_id for each in work if each.running and not each.prefill_tokens}
         self._replies = {
             request: self._replies.get(request) or _Progress()

@@ -8,13 +8,14 @@ from layaway.router.fleet.child import Child
 from layaway.router.fleet.devices import LocalDevice, laya_threads, share_cores
 from layaway.shared.cores import compute_cores, core_budget
 from layaway.shared.settings import Settings
+from layaway.shared.settings.upstream import UpstreamSettings
 from layaway.shared.state_folders import claim_state_dir
 
 SCORER = "scorer"
 
 
 class Supervisor:
-    """A child is known by its device's name, or as `SCORER`."""
+    """A child is known by its device's or its upstream's name, or as `SCORER`."""
 
     def __init__(self, settings: Settings, devices: Sequence[LocalDevice]) -> None:
         self.laya_loaded_at: float | None = None
@@ -38,6 +39,7 @@ class Supervisor:
         alone = share.exclusive and not self.settings.share_cores and not self.laya_loaded_at
         own = {
             "devices": [device],
+            "upstreams": [],
             "name": device,
             # A GPU's worker borrows free cores, for the layers that it leaves on the CPU.
             "threads": self.settings.threads if device in self._gpus else share.threads,
@@ -46,6 +48,10 @@ class Supervisor:
             "state_dir": self._state_dirs[device],
         }
         return self._start(device, "layaway.worker", own)
+
+    def start_adapter(self, upstream: UpstreamSettings) -> Child:
+        own = {"upstreams": [upstream], "devices": [], "name": upstream.name}
+        return self._start(upstream.name, "layaway.worker", own)
 
     def start_scorer(self) -> Child:
         threads = self.settings.laya_threads or self._laya_threads

@@ -80,7 +80,7 @@ class WorkerHandle(ABC):
 
     @property
     def health(self) -> Health:
-        if self._ejection:
+        if self._ejection or self.status.outage:
             return Health.DOWN
         if self._drained or (self.link and self.link.draining):
             return Health.DRAINING
@@ -150,7 +150,7 @@ class WorkerHandle(ABC):
                 self._mark_down(link, "its connection broke")
         if link.draining:
             return Loss.DRAINED
-        return Loss.DIED if link.cut_reason else Loss.FAULTED
+        return Loss.DIED if link.cut_reason or self.status.outage else Loss.FAULTED
 
     def fault(self, error: LayawayError) -> None:
         """It answers, but failed a request. The failures of one batch count once."""
@@ -208,6 +208,7 @@ class WorkerHandle(ABC):
 
     def _store_status(self, status: worker_pb2.WorkerStatus) -> None:
         self.status = status
+        self.last_error = status.outage or self.last_error
         update_view(self.view, status, monotonic())
         for model in status.models:
             if model.state == worker_pb2.MODEL_STATE_ACTIVE:
@@ -269,6 +270,7 @@ def _without_process(last: worker_pb2.WorkerStatus) -> worker_pb2.WorkerStatus:
     """What still holds of a worker that has gone: its models, speeds and saved conversations."""
     status = deepcopy(last)
     status.pid = status.memory_used_bytes = 0
+    status.outage = ""
     for model in status.models:
         model.state, model.loading = worker_pb2.MODEL_STATE_COLD, False
         model.host_bytes = model.device_bytes = model.kv_used_tokens = 0

@@ -29,9 +29,7 @@ from layaway.v1 import generation_pb2 as pb
 from layaway.v1 import router_pb2
 from layaway.v1.worker_pb2 import DescribeModelRequest, DescribeModelResponse
 
-TokenRequest = (
-    pb.TokenizeRequest | pb.DetokenizeRequest | pb.ApplyTemplateRequest | DescribeModelRequest
-)
+TokenRequest = pb.TokenizeRequest | pb.DetokenizeRequest | pb.ApplyTemplateRequest
 
 
 class Gateway:
@@ -110,7 +108,8 @@ class Gateway:
     async def describe_model(
         self, request: DescribeModelRequest, caller: Caller
     ) -> DescribeModelResponse:
-        response: DescribeModelResponse = await self._look_up("DescribeModel", request, caller)
+        unary = UnaryRequest("DescribeModel", request, caller, needs_slot=False)
+        response: DescribeModelResponse = await self._loop.run(unary)
         return response
 
     async def evaluate_logprobs(

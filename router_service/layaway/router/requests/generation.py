@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from time import monotonic
@@ -19,12 +19,16 @@ from layaway.router.kv.prefix_index import CachedConversation
 from layaway.router.requests import timeline
 from layaway.router.requests.client_request import ClientRequest
 from layaway.router.requests.history import History, describe_placement
+from layaway.router.requests.written import WrittenReply
 from layaway.router.scheduling.cost_model import CacheHit, Placement
 from layaway.router.scheduling.request import Interruption
+from layaway.router.scheduling.resumption import Way
+from layaway.router.scheduling.view import Replica
 from layaway.shared import limits
-from layaway.shared.errors import Paused, Unavailable
+from layaway.shared.errors import Paused, Unavailable, Unimplemented
 from layaway.shared.matching import capabilities_needed
 from layaway.shared.prefix_hashes import CHARACTERS_PER_TOKEN, hash_prefixes, published
+from layaway.shared.replies import Emit
 from layaway.shared.runtime.auth import Caller
 from layaway.shared.runtime.offload import offload_if_large
 from layaway.shared.runtime.service import outcome_of
@@ -34,7 +38,6 @@ from layaway.v1 import route_pb2
 
 log = logging.getLogger(__name__)
 
-Emit = Callable[[pb.GenerateResponse], None]
 Stream = grpc.aio.UnaryStreamCall[pb.GenerateRequest, pb.GenerateResponse]
 
 # What a chat template adds to each message, in tokens.
@@ -79,6 +82,9 @@ class GenerationRequest(ClientRequest[pb.Result]):
             self.message.params.seed = random.getrandbits(32)
         # Templates print the date, so every worker must see the same time in the same zone.
         self.message.time = message.time or current_time()
+
+        self._written = WrittenReply(self.message)
+        self.resumability = self._written.resumability
 
         self.classification = UNCLASSIFIED
         self.why_preferred = ""
@@ -153,6 +159,19 @@ class GenerationRequest(ClientRequest[pb.Result]):
         self._complete_usage()
 
     async def send(self, worker: WorkerHandle, link: Link) -> pb.Result:
+        replica = worker.view.replicas.get(self.model)
+        if not replica or not (way := self._written.prepare(replica)):
+            raise Unimplemented(f"{worker.name} no longer has a {self.model} that can take it")
+        try:
+            return await self._generate(worker, link, replica)
+        except Unimplemented:
+            if way is not Way.IDS:
+                raise
+        # The two servers hold back different text, so the ids don't spell what was relayed.
+        self.resumability.has_ids = False
+        return await self.send(worker, link)
+
+    async def _generate(self, worker: WorkerHandle, link: Link, replica: Replica) -> pb.Result:
         message = self.message
         message.model = self.model
         message.expected_tokens = len(message.resume_ids) + self.expected_tokens
@@ -160,12 +179,13 @@ class GenerationRequest(ClientRequest[pb.Result]):
         with link.call(link.worker.Generate, message, self.caller) as call:
             # grpcio leaks the buffer of a read whose task is cancelled. Leaving this block
             # cancels the call instead, which ends the reading.
-            last = await asyncio.shield(self._relay(call, worker.name))
+            last = await asyncio.shield(self._relay(call, worker, replica))
         if last.HasField("paused"):
             self._note_kept(worker, last.paused)
             raise Paused
         self.result = last.result
         self.result.worker = worker.name
+        self._written.complete(self.result)
         return self.result
 
     def usage(self) -> pb.Usage:
@@ -183,7 +203,9 @@ class GenerationRequest(ClientRequest[pb.Result]):
             hashes, self.session, usage.prompt_tokens + usage.completion_tokens
         )
 
-    async def _relay(self, call: Stream, worker: str) -> pb.GenerateResponse:
+    async def _relay(
+        self, call: Stream, worker: WorkerHandle, replica: Replica
+    ) -> pb.GenerateResponse:
         """Returns the last event: the result, or that the reply was paused."""
         between_tokens = metrics.BETWEEN_TOKENS.labels(self.model)
         result: pb.GenerateResponse | None = None
@@ -193,22 +215,22 @@ class GenerationRequest(ClientRequest[pb.Result]):
             if event.HasField("result"):
                 result = event
                 continue
-            ids = event.token.ids
-            self.message.resume_ids.extend(ids)
+            # A replica that was cold reports its prompt format only once it has loaded.
+            count = self._written.add(event.token, worker.view.replicas.get(self.model, replica))
             self._emit(event)
-            if not ids:
+            if not count:
                 continue
             now = monotonic()
             if self._last_token_at:
-                between_tokens.observe((now - self._last_token_at) / len(ids))
+                between_tokens.observe((now - self._last_token_at) / count)
             else:
                 self._prefill_began_at, self._first_token_at = self._placed_at, now
                 metrics.FIRST_TOKEN.labels(self.model).observe(now - self.arrived_at)
             if not self.generated_tokens:
                 self.first_token_at = now
-                self.timeline.enter(timeline.DECODE, worker)
+                self.timeline.enter(timeline.DECODE, worker.name)
             self._last_token_at = now
-            self.generated_tokens += len(ids)
+            self.generated_tokens += count
         if result is None:
             raise Unavailable("the worker ended the reply with no result")
         return result

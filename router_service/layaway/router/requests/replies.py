@@ -1,13 +1,12 @@
 """Streams a reply to its caller, and counts it."""
 
-import asyncio
 import logging
 from time import monotonic
 
 from layaway.router import metrics
-from layaway.router.requests.generation import Emit, GenerationRequest
+from layaway.router.requests.generation import GenerationRequest
 from layaway.router.requests.loop import RequestLoop
-from layaway.shared.replies import Events
+from layaway.shared.replies import Emit, Events, events_of
 from layaway.shared.runtime.auth import Caller
 from layaway.shared.runtime.service import outcome_of
 from layaway.v1 import generation_pb2 as pb
@@ -15,21 +14,8 @@ from layaway.v1 import generation_pb2 as pb
 log = logging.getLogger(__name__)
 
 
-async def stream_reply(loop: RequestLoop, message: pb.GenerateRequest, caller: Caller) -> Events:
-    """The request runs in a task of its own, so a client that stops reading holds no slot.
-
-    What waits for such a client is one reply at most, which the model's context bounds.
-    """
-    events: asyncio.Queue[pb.GenerateResponse | None] = asyncio.Queue()
-    running = asyncio.create_task(_generate(loop, message, caller, events.put_nowait))
-    running.add_done_callback(lambda _: events.put_nowait(None))
-    try:
-        while (event := await events.get()) is not None:
-            yield event
-        yield pb.GenerateResponse(result=running.result())
-    finally:
-        running.cancel()
-        await asyncio.gather(running, return_exceptions=True)
+def stream_reply(loop: RequestLoop, message: pb.GenerateRequest, caller: Caller) -> Events:
+    return events_of(lambda emit: _generate(loop, message, caller, emit))
 
 
 async def _generate(

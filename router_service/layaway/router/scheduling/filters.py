@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from layaway.router.scheduling.request import Request
+from layaway.router.scheduling.resumption import Way
 from layaway.router.scheduling.view import WorkerView
 from layaway.shared.errors import (
     FailedPrecondition,
@@ -11,6 +12,7 @@ from layaway.shared.errors import (
     ModelNotFound,
     NotFound,
     TooLong,
+    Unavailable,
     Unimplemented,
 )
 
@@ -50,6 +52,10 @@ def screen(request: Request, workers: Sequence[WorkerView], now: float) -> Scree
         "the model failed to activate there a moment ago",
     )
     if begun_on := request.begun_on:
+        screening.prefer(
+            lambda worker: request.resumability.way_on(worker.replicas[request.model]) != Way.TEXT,
+            "it could only continue the reply's text",
+        )
         screening.prefer(
             lambda worker: worker.replicas[request.model].fingerprint in ("", begun_on.fingerprint),
             "the reply began on other weights",
@@ -133,6 +139,8 @@ def _obstacle(request: Request, worker: WorkerView) -> LayawayError | None:
         problem = "it is another model than the one that began this reply"
     if problem:
         return FailedPrecondition(f"{request.model} on {worker.name}: {problem}")
+    if why := request.resumability.obstacle(replica):
+        return Unavailable(f"the reply was cut off, and can't go on at {worker.name}: {why}")
     if 0 < replica.context <= request.min_context:
         return TooLong(request.min_context, replica.context)
     if replica.capabilities and not request.needs <= replica.capabilities:

@@ -6,6 +6,7 @@ from enum import Enum
 from typing import TYPE_CHECKING, NamedTuple
 from uuid import uuid4
 
+from layaway.router.scheduling.resumption import Resumability
 from layaway.router.scheduling.share import Share
 from layaway.shared.errors import LayawayError, Overloaded
 from layaway.shared.prefix_hashes import PrefixHash
@@ -84,6 +85,7 @@ class Request:
     """What they wrote of its reply."""
     first_cached_tokens: int = 0
     """How much of its prompt its first worker was thought to have."""
+    resumability: Resumability = field(default_factory=Resumability)
     failovers: int = 0
     pauses: int = 0
     moves: int = 0

@@ -62,6 +62,10 @@ class Replica:
     missing_bytes: int = 0
     """By how much it exceeds the device's whole memory budget."""
     costs: StepCosts | None = None
+    foreign: bool = False
+    prompt_format: str = ""
+    continues_text: bool = False
+    """These three are the fields of `layaway.v1.Resumption`."""
     work: Sequence[Work] = ()
     """Its unfinished requests, from every router."""
 

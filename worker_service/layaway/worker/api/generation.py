@@ -77,6 +77,10 @@ async def _write(
         async with worker.residency.engine(model, message.activate) as (engine, processor):
 
             def prepare() -> GenerationJob:
+                if message.HasField("resume_text"):
+                    processor.replies.check_replay(
+                        request, message.resume_text, engine.facts.context
+                    )
                 reply = processor.replies.open(request, engine.facts.context)
                 hashes = partial(_hashes, message, current_caller.get().tenant)
                 key = wire.read_cache_key(message.session, message.cache_salt, hashes())

@@ -80,6 +80,7 @@ class StatusReporter:
             pausable=True,
             steps=model.totals.steps,
             chat_format=model.chat_format,
+            resumption=pb.Resumption(prompt_format=model.prompt_format, continues_text=True),
         )
         if facts := model.facts:
             status.format, status.architecture = facts.format, facts.architecture

@@ -1,11 +1,12 @@
 """Prepares one model's replies. This slow work is done off the device's thread."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from hashlib import blake2b
 
-from layaway.shared.errors import InvalidArgument, TooLong
+from layaway.shared.errors import InvalidArgument, LayawayError, TooLong, Unimplemented
 from layaway.shared.limits import check_size
 from layaway.worker.backends.base import Vocabulary, chat_hints
 from layaway.worker.chat.detokenizer import Detokenizer
@@ -16,7 +17,8 @@ from layaway.worker.chat.formats.patterns import MARKER
 from layaway.worker.chat.layout import Layout, find_start
 from layaway.worker.chat.messages import Message, Tool
 from layaway.worker.chat.options import PromptOptions
-from layaway.worker.chat.output_parser import OutputParser
+from layaway.worker.chat.output_parser import Delta, OutputParser
+from layaway.worker.chat.prompt_format import SAMPLES, prompt_format
 from layaway.worker.chat.prompts import Prompt, PromptBuilder
 from layaway.worker.chat.reply_grammar import reply_grammars
 from layaway.worker.chat.tools.inlining import inline_tools
@@ -53,6 +55,7 @@ class ReplyFactory:
         self._think_tags: ThinkTags | None = None
         if thought.opening in tags and thought.closing in tags:
             self._think_tags = ThinkTags(tags[thought.opening], tags[thought.closing])
+        self.prompt_format = self._prompt_format()
 
     def render(
         self,
@@ -93,6 +96,23 @@ class ReplyFactory:
             reasoning=ReasoningBudget(request.reasoning_budget, parser, layout, self._detokenizer),
             grammar=layout.source,
         )
+
+    def check_replay(self, request: ReplyRequest, text: str, context: int) -> None:
+        """Raises Unimplemented unless another server's `resume_ids` release just `text` here."""
+        with suppress(InvalidArgument):
+            trial = self.open(request, context)
+            if not trial.needs_logits:
+                for _ in request.resume_ids:
+                    trial.advance(None)
+                if trial.whole() == Delta(text):
+                    return
+        raise Unimplemented("resume_ids don't release resume_text on this worker")
+
+    def _prompt_format(self) -> str:
+        """Empty if the template doesn't take the samples."""
+        with suppress(LayawayError):
+            return prompt_format(self.render(each).tokens for each in SAMPLES)
+        return ""
 
     def _prompt(self, request: ReplyRequest, context: int) -> Prompt:
         if request.messages:

@@ -85,7 +85,7 @@ class Model:
         self.totals = EngineTotals()
         self.loading = False
         self.last_error = ""
-        self.chat_format = ""
+        self.chat_format = self.prompt_format = ""
         self._resources = resources
         self._backend = open_backend(settings, resources.device)
         self._draft = DraftLoader(settings, resources.device) if settings.draft else None
@@ -226,6 +226,7 @@ class Model:
 
         self.processor = self.processor or await asyncio.to_thread(load)
         self.chat_format = self.processor.replies.format_name
+        self.prompt_format = self.processor.replies.prompt_format
         return self.processor
 
     def _open_context(self, memory: int) -> Context:

@@ -1,0 +1,1 @@
+"""The adapter, which speaks `WorkerService` for another server: its upstream."""
