@@ -100,8 +100,12 @@ func (e *example) follow(ctx context.Context, request *pb.GenerateRequest) error
 	if err != nil {
 		return err
 	}
+	hasIds := true
 	for {
 		response, err := call.Recv()
+		if err != nil && !hasIds {
+			return fmt.Errorf("an upstream's reply has no ids to resume from: %v", err)
+		}
 		if err != nil {
 			return err
 		}
@@ -116,6 +120,7 @@ func (e *example) follow(ctx context.Context, request *pb.GenerateRequest) error
 			request.ReasoningEffort, request.ResumeWorker = route.ReasoningEffort, route.Worker
 		case *pb.GenerateResponse_Token:
 			fmt.Print(event.Token.Text)
+			hasIds = hasIds && len(event.Token.Ids) > 0
 			request.ResumeIds = append(request.ResumeIds, event.Token.Ids...)
 		case *pb.GenerateResponse_Result:
 			fmt.Println()
