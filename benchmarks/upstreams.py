@@ -15,11 +15,12 @@ from random import Random
 import grpc
 import psutil
 
+from benchmarks.arrivals import LOAD
 from benchmarks.harness import model_path, print_table
 from benchmarks.placement import Contestant, draw_arrivals, run_turn
 from benchmarks.servers import Ask, Peer, ask_over_http, turn
 from benchmarks.simulation import MEAN_TOKENS
-from benchmarks.two_workers import LOAD, busy_loop, has_two_cores, reply_seconds
+from benchmarks.two_workers import busy_loop, has_two_cores, reply_seconds
 from layaway.shared.cores import allowed_cores
 from layaway.v1 import generation_pb2 as pb
 from layaway.v1 import router_pb2

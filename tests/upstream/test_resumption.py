@@ -21,7 +21,7 @@ RELEASED = Replica(1)
 replicas = st.sampled_from([OURS, RELEASED]) | st.builds(
     Replica,
     st.just(1),
-    foreign=st.just(True),
+    upstream=st.just(True),
     prompt_format=st.sampled_from(["", "a", "b"]),
     continues_text=st.booleans(),
 )
@@ -29,7 +29,7 @@ replicas = st.sampled_from([OURS, RELEASED]) | st.builds(
 
 def code_of(replica):
     """Each prompt format numbers the characters differently."""
-    return 1000 if replica.foreign and replica.prompt_format != "a" else 0
+    return 1000 if replica.upstream and replica.prompt_format != "a" else 0
 
 
 def written_so_far(message, replica):
@@ -38,7 +38,7 @@ def written_so_far(message, replica):
     earlier = message.messages[-1].content if continued else ""
     resumed = "".join(chr(each - code_of(replica)) for each in message.resume_ids)
     assert not message.HasField("resume_text") or message.resume_text == resumed
-    assert not (replica.foreign and resumed) or message.HasField("resume_text")
+    assert not (replica.upstream and resumed) or message.HasField("resume_text")
     return earlier + resumed
 
 
@@ -54,7 +54,7 @@ def test_no_text_is_lost_or_repeated(attempts):
         assert written_so_far(message, replica) == relayed
         assert message.params.max_tokens - len(message.resume_ids) == len(TEXT) - len(relayed)
         for character in TEXT[len(relayed) :][:tokens]:
-            has_id = not replica.foreign or (gives_ids and replica.prompt_format)
+            has_id = not replica.upstream or (gives_ids and replica.prompt_format)
             ids = [ord(character) + code_of(replica)] if has_id else []
             written.add(pb.Token(text=character, ids=ids), replica)
             relayed += character
@@ -70,7 +70,7 @@ def test_our_own_workers_replay_even_what_no_upstream_could_continue():
     token = pb.Token(text="{", ids=[5])
     written.add(token, OURS)
     assert written.prepare(RELEASED) is Way.REPLAY and token.ids == [5]
-    assert not written.prepare(Replica(1, foreign=True, prompt_format="a", continues_text=True))
+    assert not written.prepare(Replica(1, upstream=True, prompt_format="a", continues_text=True))
 
 
 def test_our_worker_refuses_ids_of_which_it_would_hold_some_text_back():

@@ -512,10 +512,10 @@ class Resumption(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    FOREIGN_FIELD_NUMBER: _builtins.int
+    UPSTREAM_FIELD_NUMBER: _builtins.int
     PROMPT_FORMAT_FIELD_NUMBER: _builtins.int
     CONTINUES_TEXT_FIELD_NUMBER: _builtins.int
-    foreign: _builtins.bool
+    upstream: _builtins.bool
     """Another server writes its replies. So it can't replay a reply from its ids alone, and no worker
     can replay its own.
     """
@@ -528,13 +528,13 @@ class Resumption(_message.Message):
     def __init__(
         self,
         *,
-        foreign: _builtins.bool = ...,
+        upstream: _builtins.bool = ...,
         prompt_format: _builtins.str = ...,
         continues_text: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["continues_text", b"continues_text", "foreign", b"foreign", "prompt_format", b"prompt_format"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["continues_text", b"continues_text", "prompt_format", b"prompt_format", "upstream", b"upstream"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

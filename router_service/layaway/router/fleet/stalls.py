@@ -88,7 +88,7 @@ class StallDetector:
 
         Another server may hold a whole tool call back, so its adapter keeps that time limit.
         """
-        models = (model for model in self._status.models if not model.resumption.foreign)
+        models = (model for model in self._status.models if not model.resumption.upstream)
         work = [each for model in models for each in model.work]
         decoding = {each.call_id for each in work if each.running and not each.prefill_tokens}
         self._replies = {

@@ -30,7 +30,7 @@ def _replica(model: worker_pb2.ModelStatus, budget: int, before: Replica | None)
         shape=model.shape or (before.shape if before and not model.format else ""),
         missing_bytes=max(0, model.required_bytes - budget) if budget else 0,
         costs=step_costs(model.speed) if model.HasField("speed") else None,
-        foreign=model.resumption.foreign,
+        upstream=model.resumption.upstream,
         prompt_format=model.resumption.prompt_format,
         continues_text=model.resumption.continues_text,
         work=model.work,

@@ -29,7 +29,7 @@ class WrittenReply:
 
         Ids that the caller couldn't send back as `resume_ids` are removed from it.
         """
-        state, count = self.resumability, len(token.ids) or int(writer.foreign)
+        state, count = self.resumability, len(token.ids) or int(writer.upstream)
         self._message.resume_ids.extend(token.ids)
         self._tokens += count
         if token.text:
@@ -43,7 +43,7 @@ class WrittenReply:
         state.plain &= not token.reasoning
         begun = self._text or self._in_prompt.text
         state.not_continuable = self._obstacle or ("" if begun else _NO_ANSWER_YET)
-        self._hides_ids |= writer.foreign
+        self._hides_ids |= writer.upstream
         if self._hides_ids:
             token.ClearField("ids")
         return count

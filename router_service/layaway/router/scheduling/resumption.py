@@ -38,7 +38,7 @@ class Resumability:
         continues = replica.continues_text or not self.is_chat
         if self.continued and not continues:
             return None
-        if writer is None or not (writer.foreign or replica.foreign):
+        if writer is None or not (writer.upstream or replica.upstream):
             return Way.REPLAY
         same_format = writer.prompt_format and writer.prompt_format == replica.prompt_format
         if same_format and self.has_ids and self.plain and not self.not_continuable:

@@ -62,7 +62,7 @@ class Replica:
     missing_bytes: int = 0
     """By how much it exceeds the device's whole memory budget."""
     costs: StepCosts | None = None
-    foreign: bool = False
+    upstream: bool = False
     prompt_format: str = ""
     continues_text: bool = False
     """These three are the fields of `layaway.v1.Resumption`."""

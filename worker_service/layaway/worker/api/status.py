@@ -10,6 +10,7 @@ from layaway.shared.changes import wait_for
 from layaway.shared.settings.models import DEFAULT_SLOTS
 from layaway.v1 import worker_pb2 as pb
 from layaway.worker.api.progress import device_progress, load_progress
+from layaway.worker.api.wire import write_speed
 from layaway.worker.backends.base import Capability, Facts, Fit
 from layaway.worker.engine.generation import GenerationJob
 from layaway.worker.kv_cache.conversation import KvConversation
@@ -102,14 +103,8 @@ class StatusReporter:
                     tokens=len(conversation.tokens),
                     bytes=size,
                 )
-        if speed := model.speed:
-            status.speed.step_seconds = speed.step
-            status.speed.sequence_seconds = speed.row
-            status.speed.prefill_token_seconds = speed.prefill_token
-            status.speed.sequence_context_seconds = speed.row_context
-            status.speed.prefill_context_seconds = speed.prefill_context
-            status.speed.load_seconds = speed.load
-            status.speed.state_token_bytes = speed.state_token_bytes
+        if model.speed:
+            status.speed.CopyFrom(write_speed(model.speed))
         if engine := model.engine:
             status.kv_tokens = engine.cache.accounting.cells
             status.kv_used_tokens = engine.cache.accounting.used

@@ -12,12 +12,14 @@ from layaway.shared.runtime.offload import entries
 from layaway.shared.settings.models import SamplingDefaults
 from layaway.shared.templates import current_time, first_reserved, parse_time
 from layaway.v1 import generation_pb2 as pb
+from layaway.v1.worker_pb2 import Speed
 from layaway.worker.chat.infill import InfillInput
 from layaway.worker.chat.json_text import parse_json
 from layaway.worker.chat.messages import Message, Role, Tool, ToolCall
 from layaway.worker.chat.options import PromptOptions
 from layaway.worker.chat.tools.text_tools import text_tool
 from layaway.worker.chat.tools.toolset import Toolset
+from layaway.worker.engine.speed import SpeedModel
 from layaway.worker.grammar.constraints import Choices, Constraint, Gbnf, JsonSchema, Regex
 from layaway.worker.grammar.schema import parse_schema
 from layaway.worker.kv_cache.conversation import CacheKey
@@ -143,6 +145,18 @@ def write_result(reply: RunningReply) -> pb.Result:
         time=reply.request.prompt_options.time.isoformat(),
         unenforced=[pb.UnenforcedKeyword(**asdict(each)) for each in reply.request.unenforced],
         grammar=pb.GrammarSource.Value(f"GRAMMAR_SOURCE_{reply.grammar.name}"),
+    )
+
+
+def write_speed(speed: SpeedModel) -> Speed:
+    return Speed(
+        step_seconds=speed.step,
+        sequence_seconds=speed.row,
+        prefill_token_seconds=speed.prefill_token,
+        sequence_context_seconds=speed.row_context,
+        prefill_context_seconds=speed.prefill_context,
+        load_seconds=speed.load,
+        state_token_bytes=speed.state_token_bytes,
     )
 
 

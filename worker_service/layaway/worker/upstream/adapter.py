@@ -55,7 +55,7 @@ class Adapter:
             prefill_tokens=tokens,
             expected_tokens=expected_tokens,
         )
-        call = UpstreamCall(work, replica.model.loaded)
+        call = UpstreamCall(work, replica.model.loaded, tokens)
         replica.calls.append(call)
         self._open_calls += 1
         try:

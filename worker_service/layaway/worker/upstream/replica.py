@@ -8,6 +8,7 @@ from layaway.shared.errors import Unimplemented
 from layaway.shared.settings.models import ModelSettings
 from layaway.v1 import generation_pb2, worker_pb2
 from layaway.worker import metrics
+from layaway.worker.api.wire import write_speed
 from layaway.worker.engine.speed import SpeedModel, StepShape
 from layaway.worker.upstream.dialects.base import UpstreamModel
 
@@ -25,6 +26,8 @@ class UpstreamCall:
 
     work: worker_pb2.Work
     was_loaded: bool
+    prompt_tokens: int
+    """An estimate."""
     began_at: float = field(default_factory=monotonic)
     first_token_at: float = 0
     last_token_at: float = 0
@@ -60,7 +63,8 @@ class UpstreamReplica:
         times_step = call.chunks and call is writing[0] and len(writing) == len(self.calls)
         if self._speed and counted and times_step:
             seconds = (now - call.last_token_at) / (written - call.work.generated_tokens)
-            self._speed.observe(StepShape(len(writing)), seconds)
+            context = sum(each.prompt_tokens + each.work.generated_tokens for each in writing)
+            self._speed.observe(StepShape(len(writing), row_context=context), seconds)
         call.first_token_at, call.last_token_at = call.first_token_at or now, now
         call.work.prefill_tokens, call.work.generated_tokens = 0, written
         call.chunks += 1
@@ -80,8 +84,10 @@ class UpstreamReplica:
         if not self._speed:
             row = step * _FIRST_SEQUENCE_SHARE / rows
             self._speed = SpeedModel(step - rows * row, row, prefill / computed)
-        self._speed.observe(StepShape(rows), step)
-        self._speed.observe(StepShape(1, computed), prefill)
+        context = rows * (usage.prompt_tokens + tokens / 2)
+        self._speed.observe(StepShape(rows, row_context=context), step)
+        context = computed * (usage.reused_tokens + computed / 2)
+        self._speed.observe(StepShape(1, computed, prefill_context=context), prefill)
         if not call.was_loaded:
             self._speed.load = max(0, waited - prefill)
 
@@ -119,11 +125,11 @@ class UpstreamReplica:
             work=[call.work for call in self.calls],
             conversations=self._conversations,
             resumption=worker_pb2.Resumption(
-                foreign=True, prompt_format=model.prompt_format, continues_text=model.continues_text
+                upstream=True,
+                prompt_format=model.prompt_format,
+                continues_text=model.continues_text,
             ),
         )
-        if speed := self._speed:
-            status.speed.step_seconds, status.speed.sequence_seconds = speed.step, speed.row
-            status.speed.prefill_token_seconds = speed.prefill_token
-            status.speed.load_seconds = speed.load
+        if self._speed:
+            status.speed.CopyFrom(write_speed(self._speed))
         return status
