@@ -195,10 +195,11 @@ def test_a_history_keeps_its_order():
         ("user", "Notes\nBuy figs.\nWell?"),
         ("assistant", "Looking."),
         ("tool", "Error: No such city."),
-        ("tool", "Taken.\n[The image was left out: this model reads only text.]"),
+        ("tool", "Taken."),
         ("user", "Go on."),
         ("system", "Be quick."),
     ]
+    assert [(each.offset, each.skippable) for each in messages[4].images] == [(6, True)]
     assert messages[2].reasoning == "Hm."
     assert [call.arguments for call in messages[2].tool_calls] == ['{"city": "Ås"}', "{}"]
     assert [each.tool_call_id for each in messages[3:5]] == ["a", "b"]
@@ -208,7 +209,7 @@ def test_a_pdf_beside_a_tool_result_becomes_a_note():
     result = {"type": "tool_result", "tool_use_id": "a", "content": "Read."}
     pdf = {"type": "document", "source": {"type": "base64", "data": "AA=="}}
     messages = translated([{"role": "user", "content": [result, pdf]}]).messages
-    note = "[The document was left out: this model reads only text.]"
+    note = "[The document was left out: this model can't read it.]"
     assert [each.content for each in messages] == ["Read.", note]
 
 
@@ -228,7 +229,7 @@ def test_thinking_sets_the_reasoning_effort(fields, effort):
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        (ask([{"role": "user", "content": [IMAGE]}]), "only text, not 'image' blocks"),
+        (ask([{"role": "user", "content": [IMAGE]}]), "it reads only text"),
         (ask([{"role": "user", "content": [{"type": "text"}]}]), r"content\[0\].text is required"),
         (ask([{"role": "user", "content": [text("x")] * 20_000}]), "the limit is 16384"),
         (ask([{"role": "robot", "content": "Hi"}]), r"messages\[0\].role"),

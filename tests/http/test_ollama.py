@@ -177,7 +177,7 @@ def test_a_front_end_finds_the_models_and_what_they_can_do(llama, http, sdk, grp
     [
         ({"model": "other:latest"}, 404, "there is no model"),
         ({"model": "other", "messages": []}, 404, "there is no model"),
-        ({"messages": [{"role": "user", "images": [b"x"]}]}, 400, "images: .* read only text"),
+        ({"messages": [{"role": "user", "images": [b"x"]}]}, 400, "it reads only text"),
         ({"options": {"top_p": 2}}, 400, "top_p is 2"),
         ({"options": {"stop": ["x"] * 65}}, 400, "the limit is 64"),
         ({"model": "small", "messages": user("x" * 300)}, 400, "prompt too long; exceeded max"),
@@ -189,7 +189,9 @@ def test_a_bad_request_is_refused_with_its_cause(chat, fields, status, cause):
     assert raised.value.status_code == status
 
 
-@pytest.mark.parametrize("fields", [{"images": [b"x"]}, {"template": "{{ .X }}"}, {"context": [1]}])
+@pytest.mark.parametrize(
+    "fields", [{"images": [b"x"], "raw": True}, {"template": "{{ .X }}"}, {"context": [1]}]
+)
 def test_generate_refuses_what_it_would_have_to_ignore(llama, fields):
     with pytest.raises(ollama.ResponseError, match=next(iter(fields))):
         llama.generate("toy", "Hi", **fields)

@@ -151,12 +151,12 @@ def test_items_become_turns_in_their_order():
     assert request.reasoning_effort == "low"
 
 
-def test_an_image_is_refused_in_a_message_but_becomes_a_note_in_a_tools_output():
-    parts = [{"type": "input_text", "text": "Taken."}, {"type": "input_image", "image_url": "x"}]
+def test_an_address_is_refused_in_a_message_but_becomes_a_note_in_a_tools_output():
+    parts = [{"type": "input_text", "text": "Taken."}, {"type": "input_image", "image_url": "a:b"}]
     output = {"type": "function_call_output", "call_id": "a", "output": parts}
     [result] = parse(input=[output]).to_generate_request().messages
-    assert result.content == "Taken.\n[The image was left out: this model reads only text.]"
-    with pytest.raises(InvalidArgument, match="only text"):
+    assert result.content == "Taken.\n[The image was left out: this model can't read it.]"
+    with pytest.raises(InvalidArgument, match="fetches no address"):
         parse(input=[{"role": "user", "content": parts}])
 
 

@@ -3,11 +3,12 @@ import shutil
 import pytest
 
 from layaway.shared.errors import FailedPrecondition, NotFound, Unavailable
-from layaway.worker.models import fetch
+from layaway.worker.models import fetch, fetch_projector
 from layaway.worker.models.picking import model_name
 from layaway.worker.models.tokenizer_folder import fetch_tokenizer
 from tests.support import ggufs
 from tests.support.checkpoints import write_checkpoint
+from tests.support.pictures import write_qwen_projector
 
 
 def test_a_tag_downloads_that_file_alone_and_only_once(hub, publish):
@@ -136,3 +137,31 @@ def test_a_tokenizer_comes_without_its_weights_and_only_once(hub, tmp_path):
     hub.stop()
     with pytest.raises(Unavailable, match="acme/tiny"):
         fetch("acme/tiny")
+
+
+def test_a_repositorys_projector_comes_with_its_model_unless_it_is_turned_off(hub, tmp_path):
+    files = {
+        "tiny-Q4_K_M.gguf": ggufs.write_llama(tmp_path / "model.gguf"),
+        "mmproj-F16.gguf": write_qwen_projector(tmp_path / "f16.gguf"),
+        "mmproj-F32.gguf": write_qwen_projector(tmp_path / "f32.gguf", seed=1),
+    }
+    hub.publish("acme/seer", files)
+
+    assert fetch_projector("off", fetch("acme/seer")) is None
+    assert hub.downloads == ["tiny-Q4_K_M.gguf"]
+    projector = fetch_projector(None, fetch("acme/seer"))
+    assert hub.downloads[1:] == [projector.path.name] == ["mmproj-F16.gguf"]
+    hub.requests.clear()
+    assert fetch_projector(None, fetch("acme/seer")) == projector
+    assert hub.requests == []
+    assert fetch_projector("acme/seer:F32", fetch("acme/seer")).path.name == "mmproj-F32.gguf"
+
+
+def test_an_unusable_projector_is_an_error_only_if_it_was_asked_for(publish, caplog):
+    publish("tiny-Q4_K_M.gguf", "mmproj-F16.gguf")
+    model = fetch("acme/tiny-GGUF")
+
+    assert fetch_projector(None, model) is None
+    assert "will read only text" in caplog.text
+    with pytest.raises(FailedPrecondition, match="is not a projector for images"):
+        fetch_projector("acme/tiny-GGUF", model)

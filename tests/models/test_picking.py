@@ -4,7 +4,7 @@ import pytest
 
 from layaway.shared.errors import FailedPrecondition, NotFound
 from layaway.worker.models import fetch
-from layaway.worker.models.picking import model_name
+from layaway.worker.models.picking import model_name, pick_projector
 
 REPOSITORY = "acme/tiny-GGUF"
 
@@ -92,3 +92,17 @@ def test_a_model_that_the_last_release_cached_keeps_its_file(hub, publish, cache
 
 def test_a_newer_quantization_leaves_stored_fingerprints_as_they_were():
     assert model_name("tiny-NVFP4.gguf") == "tiny-NVFP4"
+
+
+@pytest.mark.parametrize(
+    ("files", "model", "expected"),
+    [
+        (["mmproj-BF16.gguf", "mmproj-F16.gguf", "mmproj-F32.gguf"], "a-Q4_0", "mmproj-F16.gguf"),
+        (["mmproj-a-f16.gguf", "mmproj-a-Q8_0.gguf"], "a-Q4_0", "mmproj-a-Q8_0.gguf"),
+        (["mmproj-a-Q8_0.gguf", "b.mmproj-f16.gguf"], "b.Q4_0", "b.mmproj-f16.gguf"),
+        (["a/mmproj-Q8_0.gguf", "b/mmproj-F16.gguf"], "b/x-Q4_0", "b/mmproj-F16.gguf"),
+        (["a-Q8_0.gguf", "mmproj.md"], "a-Q4_0", None),
+    ],
+)
+def test_the_projector_that_belongs_to_the_model_is_picked(files, model, expected):
+    assert pick_projector(files, model=f"{model}.gguf") == expected

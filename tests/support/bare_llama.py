@@ -58,3 +58,35 @@ class Bare:
         batch = llama_cpp.llama_batch_get_one(ids, len(tokens))
         batch.logits = (ctypes.c_int8 * len(tokens))(*[1] * len(tokens))
         assert llama_cpp.llama_decode(self.context, batch) == 0
+
+    def logits_with_images(self, projector, parts, more_ids=()):
+        """After texts and arrays of pixels, as mtmd's own helper evaluates them, and more ids."""
+        from llama_cpp import mtmd_cpp as mtmd
+
+        params = mtmd.mtmd_context_params_default()
+        params.use_gpu, params.n_threads, params.warmup = False, 1, False
+        seeing = mtmd.mtmd_init_from_file(os.fsencode(projector), self.model, params)
+        byte_pointer = ctypes.POINTER(ctypes.c_uint8)
+        bitmaps = [
+            mtmd.mtmd_bitmap_init(each.shape[1], each.shape[0], each.ctypes.data_as(byte_pointer))
+            for each in parts
+            if not isinstance(each, str)
+        ]
+        text = "".join(each if isinstance(each, str) else "<__media__>" for each in parts).encode()
+        given, chunks = (
+            mtmd.mtmd_input_text(text, len(text), True, True),
+            mtmd.mtmd_input_chunks_init(),
+        )
+        listed = (ctypes.c_void_p * len(bitmaps))(*bitmaps)
+        assert mtmd.mtmd_tokenize(seeing, chunks, given, listed, len(bitmaps)) == 0
+        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self.context), True)
+        end = llama_cpp.llama_pos()
+        assert not mtmd.mtmd_helper_eval_chunks(seeing, self.context, chunks, 0, 0, 512, True, end)
+        mtmd.mtmd_free(seeing)
+        if more_ids:
+            ids = (llama_cpp.llama_token * len(more_ids))(*more_ids)
+            assert not llama_cpp.llama_decode(
+                self.context, llama_cpp.llama_batch_get_one(ids, len(ids))
+            )
+        shape = (llama_cpp.llama_vocab_n_tokens(self.vocab),)
+        return np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(self.context, -1), shape).copy()

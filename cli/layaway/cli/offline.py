@@ -33,9 +33,11 @@ def pull(
     For a model that Layaway can't convert itself, this installs llama.cpp's converter and torch.
     """
     with needs_extra("worker"):
-        from layaway.worker.models import fetch
+        from layaway.worker.models import fetch, fetch_projector
     configure_logs("pull", ServerSettings())
-    print(fetch(model, quant, may_install=True).path)
+    file = fetch(model, quant, may_install=True)
+    fetch_projector(None, file, quant, may_install=True)
+    print(file.path)
 
 
 @with_settings(LAYA, POLICY, SCORING)

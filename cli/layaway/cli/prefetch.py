@@ -22,12 +22,14 @@ def sources(settings: Settings) -> Iterator[tuple[str, str, str | None]]:
 
 
 def _fetch_all(settings: Settings, _announce: object) -> None:
-    from layaway.worker.models import fetch
+    from layaway.worker.models import fetch, fetch_projector
 
     missing = set()
     for name, source, quant in sources(settings):
         try:
-            fetch(source, quant)
+            file, model = fetch(source, quant), settings.models[name]
+            if source == model.source:
+                fetch_projector(model.projector, file, quant)
         except LayawayError as error:
             complain(f"starting without the model {name} for now: {error}", "warning")
             missing.add(name)

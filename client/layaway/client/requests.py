@@ -5,10 +5,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
+from pathlib import Path
 from typing import Any, Literal, TypeAlias, TypedDict, Unpack
 
 from layaway.shared import limits
 from layaway.shared.errors import InvalidArgument
+from layaway.shared.images import decode_image, with_content
 from layaway.shared.templates import ReasoningEffort
 from layaway.shared.text import join_parts, replace_surrogates
 from layaway.v1 import generation_pb2 as pb
@@ -106,6 +108,7 @@ class Options(TemplateOptions, total=False):
 _PARAMS = pb.Params.DESCRIPTOR.fields_by_name.keys()
 _CONSTRAINTS = pb.Constraint.DESCRIPTOR.fields_by_name.keys()
 _KINDS = {field.name for field in pb.Constraint.DESCRIPTOR.oneofs_by_name["kind"].fields}
+_PART_TYPES = {"text", "thinking", "image", "image_url"}
 _TOOL_MODES = {
     "auto": pb.TOOL_MODE_AUTO,
     "none": pb.TOOL_MODE_NONE,
@@ -237,25 +240,40 @@ def _message(fields: Mapping[str, Any]) -> pb.Message:
     if not isinstance(fields, Mapping):
         raise TypeError('give a list of turns such as {"role": "user", "content": "Hi"}')
     given = dict(fields)
-    if isinstance(parts := given.get("content"), list):
-        given["content"] = _parts(parts, "text")
-        given["reasoning"] = given.get("reasoning") or _parts(parts, "thinking")
+    parts = given.pop("content") if isinstance(given.get("content"), list) else []
+    _check_parts(parts)
+    if thinking := join_parts(part["thinking"] for part in parts if part["type"] == "thinking"):
+        given["reasoning"] = given.get("reasoning") or thinking
     for name, value in given.items():
         given[name] = replace_surrogates(value) if isinstance(value, str) else value
-    return pb.Message(**given)
+    message = pb.Message(**given)
+    shown = [_part(part, message.role == "tool") for part in parts if part["type"] != "thinking"]
+    return with_content(message, shown) if shown else message
 
 
-def _parts(parts: list[Any], kind: str) -> str:
+def _check_parts(parts: list[Any]) -> None:
     for part in parts:
-        if (
-            not isinstance(part, Mapping)
-            or part.get("type") not in {"text", "thinking"} & part.keys()
-        ):
+        if not isinstance(part, Mapping) or part.get("type") not in _PART_TYPES & part.keys():
             raise TypeError(
                 "give a list of turns whose content is a string, or parts such as "
-                '{"type": "text", "text": "Hi"} and {"type": "thinking", "thinking": "Hm"}'
+                '{"type": "text", "text": "Hi"}, {"type": "thinking", "thinking": "Hm"} '
+                'and {"type": "image", "image": Path("cat.png")}'
             )
-    return join_parts(part[kind] for part in parts if part["type"] == kind)
+
+
+def _part(part: Mapping[str, Any], in_result: bool) -> str | pb.Image:
+    value = part[part["type"]]
+    if part["type"] == "text":
+        return replace_surrogates(value or "")
+    if isinstance(value, Mapping):
+        value = value.get("url", "")
+    if isinstance(value, Path):
+        try:
+            value = value.read_bytes()
+        except OSError as error:
+            raise ValueError(f"can't read {value}: {error.strerror}") from None
+    data = decode_image(value) if isinstance(value, str) else value
+    return pb.Image(data=data, skippable=in_result)
 
 
 def _tool(fields: Mapping[str, Any]) -> pb.Tool:

@@ -1,5 +1,7 @@
 """The stated limits. They are the same on every hop, and checked before any costly work."""
 
+from collections.abc import Sequence
+
 from layaway.shared.errors import InvalidArgument
 from layaway.shared.templates import check_effort, parse_time
 from layaway.v1 import generation_pb2 as pb
@@ -24,6 +26,10 @@ TEMPLATE_KWARGS_BYTES = 256 << 10
 UNENFORCED_KEYWORDS = 1024
 BATCH_REQUESTS = 128
 EMBED_INPUTS = 2048
+MAX_IMAGES = 128
+MAX_IMAGE_BYTES = 10 << 20
+MAX_IMAGE_PIXELS = 52_000_000
+MAX_IMAGE_ASPECT = 200
 INFILL_FILES = 1024
 PROMPT_LOGPROBS = 1 << 18
 DRY_BREAKERS = 64
@@ -67,8 +73,28 @@ def check_generate(request: pb.GenerateRequest) -> None:
     check_size("constraint", request.constraint.ByteSize(), GRAMMAR_BYTES, "bytes")
     check_size("tools", sum(tool.ByteSize() for tool in request.tools), TOOLS_BYTES, "bytes")
     check_template_options(request)
+    check_images(request.messages)
     for name in ("model", "session", "device", "cache_salt", "prompt_cache_key", "resume_worker"):
         check_size(name, len(getattr(request, name)), NAME_CHARACTERS, "characters")
+
+
+def check_images(messages: Sequence[pb.Message]) -> None:
+    """All that can be checked without opening the files."""
+    check_size("messages", sum(len(each.images) for each in messages), MAX_IMAGES, "images")
+    for at, message in enumerate(messages):
+        if not message.images:
+            continue
+        if message.role not in ("user", "tool"):
+            raise InvalidArgument(f"messages[{at}] has an image; only a user's or a tool's can")
+        offsets = [*(image.offset for image in message.images), len(message.content)]
+        if offsets != sorted(offsets):
+            raise InvalidArgument(
+                f"the offsets of messages[{at}].images must be in order, and within its content"
+            )
+        for number, image in enumerate(message.images):
+            if not image.skippable:
+                field = f"messages[{at}].images[{number}]"
+                check_size(field, len(image.data), MAX_IMAGE_BYTES, "bytes")
 
 
 def _check_params(params: pb.Params) -> None:

@@ -1,5 +1,8 @@
 """What a request asks of a worker. Routers and workers both decide by these rules."""
 
+from collections.abc import Collection
+
+from layaway.shared.errors import Unimplemented
 from layaway.v1 import generation_pb2 as pb
 
 
@@ -21,7 +24,21 @@ def capabilities_needed(request: pb.GenerateRequest) -> frozenset[str]:
     wanted = {
         "streaming": True,
         "raw_completion": not request.messages,
+        "vision": any(not image.skippable for each in request.messages for image in each.images),
         "grammar": bool(may_call or constrained),
         "logprobs": bool(request.params.logprobs or request.params.top_logprobs),
     }
     return frozenset(name for name, needed in wanted.items() if needed)
+
+
+def lacking(model: str, has: Collection[str], needs: Collection[str]) -> Unimplemented:
+    """Why a model with the capabilities `has` can't serve a request, and what it is for."""
+    missing = sorted({*needs} - {*has})
+    advice = ""
+    if "reranking" in has and "streaming" not in has:
+        advice = ": it only reranks, so use it with Rerank or /v1/rerank"
+    elif "embeddings" in has and "streaming" not in has:
+        advice = ": it only embeds, so use it with Embed or /v1/embeddings"
+    elif "vision" in missing:
+        advice = ": it reads only text. Use a model that sees, or set this one's projector"
+    return Unimplemented(f"{model} lacks the capability {', '.join(missing)}{advice}")

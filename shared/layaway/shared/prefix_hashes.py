@@ -10,8 +10,9 @@ import json
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from hashlib import blake2b
+from hashlib import blake2b, sha256
 
+from layaway.shared.images import IMAGE_TOKENS, split_content
 from layaway.v1 import generation_pb2 as pb
 
 CHARACTERS_PER_TOKEN = 4
@@ -73,7 +74,11 @@ def _blocks(request: pb.GenerateRequest, reply: str | None) -> Iterator[tuple[by
     for tool in request.tools:
         yield from _split("tool", tool.name + tool.description + tool.parameters)
     for message in request.messages:
-        yield from _split(message.role, message.content)
+        for part in split_content(message) if message.images else [message.content]:
+            if isinstance(part, str):
+                yield from _split(message.role, part)
+            else:
+                yield b"image\0" + sha256(part.data).digest(), IMAGE_TOKENS * CHARACTERS_PER_TOKEN
     if request.messages and reply is not None:
         yield from _split("assistant", reply)
     if request.prompt:

@@ -74,12 +74,12 @@ def _record(level: int, text: bytes, _: object) -> None:
     log.debug("%s", line)
 
 
-_log_callback = lib.llama_log_callback(_record)
+log_callback = lib.llama_log_callback(_record)
 
 
 @functools.cache
 def start() -> None:
-    lib.llama_log_set(_log_callback, None)
+    lib.llama_log_set(log_callback, None)
     _native.ggml_backend_reg_count.restype = ctypes.c_size_t
     if not _native.ggml_backend_reg_count():
         # A portable build links no backend, and ggml wouldn't look for them beside libllama.

@@ -27,6 +27,10 @@ RELAXED = Counter(
     "Replies whose schemas had a keyword that couldn't be enforced.",
     ["model"],
 )
+IMAGES = Counter("layaway_worker_prompt_images", "Images in the prompts of replies.", ["model"])
+ENCODED_IMAGES = Counter(
+    "layaway_worker_encoded_images", "Images that were encoded, since no cache had them.", ["model"]
+)
 TOKENS = {
     kind: Counter(f"layaway_worker_{kind}_tokens", meaning, ["model"])
     for kind, meaning in {
@@ -43,7 +47,8 @@ TOKENS = {
 
 def declare(model: str) -> None:
     """Starts the model's series at 0, so that `rate()` counts their first event."""
-    for metric in (QUEUE, FIRST_TOKEN, BETWEEN_TOKENS, REQUEST, RELAXED, *TOKENS.values()):
+    counters = (RELAXED, IMAGES, ENCODED_IMAGES, *TOKENS.values())
+    for metric in (QUEUE, FIRST_TOKEN, BETWEEN_TOKENS, REQUEST, *counters):
         metric.labels(model)
     REQUESTS.labels(model, "ok")
     LOAD.labels(model, "active")

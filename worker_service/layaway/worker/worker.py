@@ -13,9 +13,8 @@ from layaway.shared.errors import (
     Overloaded,
     TooLong,
     Unavailable,
-    Unimplemented,
 )
-from layaway.shared.matching import device_matches
+from layaway.shared.matching import device_matches, lacking
 from layaway.shared.runtime.auth import Caller, current_caller
 from layaway.shared.runtime.service import count_outcome
 from layaway.shared.settings import Settings
@@ -130,8 +129,9 @@ class Worker:
 
     async def require(self, model: Model, *needed: Capability) -> Facts:
         facts = await self.residency.facts(model)
-        if missing := sorted(each.name.lower() for each in set(needed) - facts.capabilities):
-            raise Unimplemented(f"model {model.name} lacks the capability {', '.join(missing)}")
+        if not facts.capabilities.issuperset(needed):
+            has = [each.name.lower() for each in facts.capabilities]
+            raise lacking(f"model {model.name}", has, [each.name.lower() for each in needed])
         return facts
 
     @contextmanager

@@ -15,7 +15,12 @@ from layaway.router.fleet.scorer_client import Classification, ScorerClient
 from layaway.router.requests.client_request import AnyRequest
 from layaway.router.requests.generation import GenerationRequest
 from layaway.router.scheduling.cost_model import CacheHit
-from layaway.router.scheduling.filters import check_possible, first_capable_model, screen
+from layaway.router.scheduling.filters import (
+    check_possible,
+    first_capable_model,
+    is_wrong_model,
+    screen,
+)
 from layaway.router.scheduling.lengths import Lengths
 from layaway.router.scheduling.scheduler import Scheduler
 from layaway.shared.questions import MAX_STATE_CHARACTERS, describe_device
@@ -45,6 +50,7 @@ class RequestClassifier:
     async def classify(self, request: AnyRequest, explain: bool = False) -> None:
         """With `explain`, the class is found even where it can change nothing."""
         request.model = "" if request.model == "auto" else self._fleet.resolve(request.model)
+        request.model_is_open = not request.model
         if not isinstance(request, GenerationRequest):
             await self._choose_model(request)
             return
@@ -67,6 +73,14 @@ class RequestClassifier:
         request.expected_tokens = self._expected_tokens(request, request.classification.name)
         if asked and not request.classification.name and self._scorer.problem:
             request.caveat = request.caveat or f"no class, as {self._scorer.problem}"
+
+    def reconsider_model(self, request: AnyRequest) -> None:
+        """What a model can do is known only once a worker has read it, so a choice may be wrong."""
+        workers = self._fleet.views
+        if request.model_is_open and not request.begun_on and is_wrong_model(request, workers):
+            wrong, request.model = request.model, first_capable_model(request, workers)
+            if request.model != wrong:
+                request.refusals.clear()
 
     async def classify_queued(self, request: AnyRequest) -> None:
         """For a request that has to wait, whose class then decides its place in the queue."""
@@ -91,6 +105,7 @@ class RequestClassifier:
         await self._fleet.wait_for_models()
         named = self._fleet.resolve(request.model) if request.model else ""
         request.model = named or first_capable_model(request, self._fleet.views)
+        self.reconsider_model(request)
 
     def _find_kept_kv(self, request: GenerationRequest) -> None:
         """A client that resumes is quicker than the status that would show its reply's KV."""

@@ -76,8 +76,9 @@ class RequestLoop:
         """
         with request.record(self.history), self._accounts.admitted(request):
             await self._classifier.classify(request)
-            request.timeline.set_model(request.model)
             while True:
+                self._classifier.reconsider_model(request)
+                request.timeline.set_model(request.model)
                 async with self._scheduled(request) as worker:
                     link = None
                     try:
@@ -160,6 +161,9 @@ class RequestLoop:
             request.min_context = request.prompt_tokens = error.tokens
         elif isinstance(error, _LOAD_FAILURES):
             await worker.refused(request.model)
+        elif isinstance(error, Unimplemented) and request.model_is_open:
+            with suppress(LayawayError):
+                await worker.refresh()
         drop_tracebacks(error)
         request.refusals[worker.name] = error
         request.timeline.enter(timeline.QUEUED)

@@ -13,8 +13,8 @@ from layaway.shared.errors import (
     NotFound,
     TooLong,
     Unavailable,
-    Unimplemented,
 )
+from layaway.shared.matching import lacking
 
 _MAX_NAMES = 8
 
@@ -101,8 +101,7 @@ def check_possible(request: Request, workers: Sequence[WorkerView]) -> None:
 
 def first_capable_model(request: Request, workers: Sequence[WorkerView]) -> str:
     """The model for a request that names none: the first that could serve it, or else the first."""
-    # A reply's options don't count, so that adding tools can't change a conversation's model.
-    needs = request.needs & {"streaming"} or request.needs
+    needs = _essential_needs(request)
     replicas = [(worker, *each) for worker in workers for each in worker.replicas.items()]
     capable = (
         model
@@ -111,6 +110,18 @@ def first_capable_model(request: Request, workers: Sequence[WorkerView]) -> str:
         and (not replica.capabilities or needs <= replica.capabilities)
     )
     return next(capable, replicas[0][1] if replicas else "")
+
+
+def is_wrong_model(request: Request, workers: Sequence[WorkerView]) -> bool:
+    """Whether the request's model is known to be of another kind than it needs."""
+    replicas = [each.replicas[request.model] for each in workers if request.model in each.replicas]
+    known = [replica.capabilities for replica in replicas if replica.capabilities]
+    return bool(known) and not any(_essential_needs(request) <= each for each in known)
+
+
+def _essential_needs(request: Request) -> frozenset[str]:
+    """A reply's options don't count, so that adding tools can't change a conversation's model."""
+    return request.needs & {"streaming", "vision"} or request.needs
 
 
 def listed(names: Iterable[str]) -> str:
@@ -144,8 +155,7 @@ def _obstacle(request: Request, worker: WorkerView) -> LayawayError | None:
     if 0 < replica.context <= request.min_context:
         return TooLong(request.min_context, replica.context)
     if replica.capabilities and not request.needs <= replica.capabilities:
-        missing = listed(sorted(request.needs - replica.capabilities))
-        return Unimplemented(f"{request.model} on {worker.name} lacks the capability {missing}")
+        return lacking(f"{request.model} on {worker.name}", replica.capabilities, request.needs)
     if replica.missing_bytes and request.needs_slot and not replica.active:
         return FailedPrecondition(
             f"{request.model} exceeds the memory budget of {worker.name} "

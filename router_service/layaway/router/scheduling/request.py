@@ -50,6 +50,8 @@ class Request:
 
     # What it asks for.
     model: str
+    model_is_open: bool = False
+    """The caller left the model to the router."""
     needs: frozenset[str] = frozenset()
     """Capabilities, by their lower-case names."""
     needs_slot: bool = True

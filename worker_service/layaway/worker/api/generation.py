@@ -4,16 +4,19 @@ import asyncio
 import logging
 from collections import deque
 from collections.abc import AsyncGenerator, Callable
+from dataclasses import replace
 from functools import partial
 
 from layaway.shared import prefix_hashes
 from layaway.shared.errors import Paused, drop_tracebacks
+from layaway.shared.images import IMAGE_TOKENS
 from layaway.shared.matching import capabilities_needed
 from layaway.shared.runtime.auth import current_caller
 from layaway.shared.runtime.offload import offload_if_large
 from layaway.v1 import generation_pb2 as pb
 from layaway.worker import metrics
 from layaway.worker.api import wire
+from layaway.worker.api.images import with_images
 from layaway.worker.backends.base import Capability
 from layaway.worker.engine.generation import GenerationJob
 from layaway.worker.kv_cache.branch_points import find_branch_points
@@ -70,10 +73,16 @@ async def _write(
     request = await offload_if_large(
         size, lambda: wire.read_request(message, model.settings.sampling)
     )
-    estimate = len(message.token_ids) or size // prefix_hashes.CHARACTERS_PER_TOKEN
+    images = [image for each in message.messages for image in each.images]
+    text_bytes = size - sum(image.ByteSize() for image in images)
+    estimate = len(message.token_ids) or text_bytes // prefix_hashes.CHARACTERS_PER_TOKEN
+    estimate += len(images) * IMAGE_TOKENS
     with worker.admit(model, message.device, estimate, message.expected_tokens) as active:
         needs = (Capability[name.upper()] for name in capabilities_needed(message))
-        await worker.require(model, *needs)
+        facts = await worker.require(model, *needs)
+        if images:
+            messages = await with_images(request.messages, message.messages, facts.sees)
+            request = replace(request, messages=messages)
         async with worker.residency.engine(model, message.activate) as (engine, processor):
 
             def prepare() -> GenerationJob:
@@ -81,13 +90,15 @@ async def _write(
                     processor.replies.check_replay(
                         request, message.resume_text, engine.facts.context
                     )
-                reply = processor.replies.open(request, engine.facts.context)
+                encoder = engine.images.encoder if engine.images else None
+                reply = processor.replies.open(request, engine.facts.context, encoder)
                 hashes = partial(_hashes, message, current_caller.get().tenant)
                 key = wire.read_cache_key(message.session, message.cache_salt, hashes())
                 job = GenerationJob(reply, key, outputs, hashes)
                 if engine.cache.takes_checkpoints:
-                    piece = processor.vocabulary.piece
-                    job.branch_points = find_branch_points(request.messages, reply.prompt, piece)
+                    job.branch_points = find_branch_points(
+                        request.messages, reply.prompt, processor.vocabulary.piece, reply.tiles
+                    )
                 return job
 
             job = await asyncio.to_thread(prepare)
@@ -136,6 +147,9 @@ def _count(model: str, job: GenerationJob) -> None:
     }
     for kind, count in counts.items():
         metrics.TOKENS[kind].labels(model).inc(count)
+    if reply.tiles:
+        metrics.IMAGES.labels(model).inc(reply.tiles[-1].image_number + 1)
+        metrics.ENCODED_IMAGES.labels(model).inc(job.encoded_images)
     if reply.request.unenforced:
         metrics.RELAXED.labels(model).inc()
     if job.first_output_at is not None:

@@ -11,7 +11,7 @@ from layaway.shared.runtime.auth import current_caller
 from layaway.v1 import generation_pb2 as pb
 from layaway.worker.api.wire import read_cache_key
 from layaway.worker.backends.base import Capability, Facts
-from layaway.worker.engine.job import EngineJob
+from layaway.worker.engine.job import RestoreJob
 from layaway.worker.kv_cache.conversation import CacheKey, KvConversation, Selector, Snapshot
 from layaway.worker.kv_cache.serialization import StateHead
 from layaway.worker.kv_cache.upload import StateUpload
@@ -60,12 +60,12 @@ async def restore_state(
         active.receiving = False
 
         tokens = head.conversation.tokens
-        job = EngineJob(tokens, len(tokens), _restored_key(first, head.conversation.key))
+        job = RestoreJob(tokens, _restored_key(first, head.conversation.key))
         job.branch_points = head.branch_points
         async with worker.residency.engine(model, first.activate) as (engine, processor):
             # The model's file may have been replaced during the upload.
             _check_fit(head, model, engine.facts)
-            if not 0 <= min(tokens) <= max(tokens) < processor.vocabulary.size:
+            if max(tokens) >= processor.vocabulary.size:
                 raise InvalidArgument("the saved state has a token outside the model's vocabulary")
             if engine.cache.kv_format.can_read(head.kv_format):
                 job.snapshot = snapshot
@@ -73,7 +73,7 @@ async def restore_state(
             del snapshot
             await worker.run(active, engine, job)
     return pb.RestoreStateResponse(
-        tokens=len(tokens), rebuilt=not (offered and job.restored), worker=worker.name
+        tokens=len(job.tokens), rebuilt=not (offered and job.restored), worker=worker.name
     )
 
 

@@ -8,6 +8,7 @@ from layaway.shared.settings.models import DEFAULT_CONTEXT
 from layaway.v1 import generation_pb2 as pb
 from layaway.v1.worker_pb2 import DescribeModelResponse
 from layaway.worker.api import wire
+from layaway.worker.api.images import with_images
 from layaway.worker.backends.base import Capability, infill_tokens
 from layaway.worker.chat.prompts import spelling_of
 from layaway.worker.residency.model import Model, TextProcessor
@@ -50,8 +51,15 @@ async def apply_template(
     model = worker.model(request.model)
     if not request.messages:
         raise InvalidArgument("messages is empty")
-    limits.check_size("the request", request.ByteSize(), limits.TOKENIZE_CHARACTERS, "bytes")
+    images = [image for each in request.messages for image in each.images]
+    text_bytes = request.ByteSize() - sum(image.ByteSize() for image in images)
+    limits.check_size("the request", text_bytes, limits.TOKENIZE_CHARACTERS, "bytes")
     messages = wire.read_messages(request.messages)
+    if images:
+        limits.check_images(request.messages)
+        needs = [] if all(image.skippable for image in images) else [Capability.VISION]
+        facts = await worker.require(model, *needs)
+        messages = await with_images(messages, request.messages, facts.sees)
     tools = await offload(lambda: wire.read_tools(request.tools))
     options = wire.read_prompt_options(request)
     opening = request.add_generation_prompt or not request.HasField("add_generation_prompt")

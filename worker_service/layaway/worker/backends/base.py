@@ -28,12 +28,16 @@ class Capability(Enum):
     SPECULATION = auto()
     PROMPT_CACHING = auto()
     EMBEDDINGS = auto()
+    VISION = auto()
+    RERANKING = auto()
 
 
 class Pooling(Enum):
     MEAN = auto()
     FIRST = auto()
     LAST = auto()
+    RANK = auto()
+    """A reranker's: one score, and not a vector."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +72,14 @@ class Facts:
     """Its architecture, dimensions and vocabulary, in words. Routers never mix two shapes."""
     compute_bytes: int = 0
     """An estimate of the buffers that a step computes in, where they count in the budget."""
+    sees: bool = False
+    """Its context is a `VisionContext`, which `backends/vision.py` describes."""
+
+    def __post_init__(self) -> None:
+        """Two capabilities follow from other facts, since an older backend may claim them all."""
+        implied = {Capability.VISION: self.sees, Capability.RERANKING: self.pooling is Pooling.RANK}
+        held = {each for each in Capability if implied.get(each, each in self.capabilities)}
+        object.__setattr__(self, "capabilities", frozenset(held))
 
     @property
     def required_bytes(self) -> int:

@@ -34,6 +34,8 @@ class TemplateConventions:
     reads_functions: bool = False
     """It wants the tools as JSON text in `functions`, and the time in `datetime`."""
     arguments_as_text: bool = False
+    content_as_parts: bool = False
+    """It shows a turn's text only from a list of parts, as some vision models' templates do."""
     nests_results: bool = False
     """It wants results in `tool_responses` of the turn that called, as early Gemma 4 files do."""
 
@@ -67,7 +69,9 @@ class TemplateConventions:
                 {"type": "text", "text": message.content},
             ]
         present = {key: value for key, value in optional.items() if value}
-        return {"role": message.role.value, "content": message.content, **present}
+        parts = [{"type": "text", "text": message.content}]
+        content = parts if self.content_as_parts else message.content
+        return {"role": message.role.value, "content": content, **present}
 
     def _call(self, call: ToolCall) -> dict[str, Any]:
         arguments = (call.arguments or "{}") if self.arguments_as_text else parse_arguments(call)
@@ -95,6 +99,9 @@ def find_conventions(try_render: Callable[[Mapping[str, Any]], str]) -> Template
         change: dict[str, Any] = {name: True}
         if not prompt(found, *turns) and prompt(replace(found, **change), *turns):
             found = replace(found, **change)
+    in_parts = replace(found, content_as_parts=True)
+    if SAMPLE_QUESTION.content not in prompt(found) and SAMPLE_QUESTION.content in prompt(in_parts):
+        found = in_parts
     for key in _REASONING_KEYS:
         keyed = replace(found, reasoning_key=key)
         # A template that merely prints a list of blocks escapes the thought's line break.

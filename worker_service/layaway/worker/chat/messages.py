@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 
 class Role(StrEnum):
@@ -22,6 +25,20 @@ class ToolCall:
     index: int = 0
 
 
+class MessageImage(Protocol):
+    @property
+    def digest(self) -> bytes: ...
+
+    @property
+    def width(self) -> int: ...
+
+    @property
+    def height(self) -> int: ...
+
+    def pixels(self) -> NDArray[np.uint8]:
+        """Decodes it, which is needed only if no cache has it."""
+
+
 @dataclass(frozen=True)
 class Message:
     role: Role
@@ -30,6 +47,8 @@ class Message:
     tool_call_id: str = ""
     name: str = ""
     reasoning: str = ""
+    images: tuple[tuple[int, MessageImage], ...] = ()
+    """Each with the number of characters of `content` that come before it."""
 
 
 @dataclass(frozen=True)

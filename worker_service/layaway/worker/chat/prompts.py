@@ -4,11 +4,13 @@ import secrets
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from layaway.shared.errors import InvalidArgument, TooLong
 from layaway.worker.backends.base import Vocabulary, chat_hints
 from layaway.worker.chat.history import HistoryAdapter
+from layaway.worker.chat.images import ImageMarkers, PromptTile
 from layaway.worker.chat.infill import InfillInput, tokenize_infill
 from layaway.worker.chat.messages import Message, Role, Tool
 from layaway.worker.chat.options import PromptOptions
@@ -27,6 +29,7 @@ class Prompt:
     tokens: list[int]
     continued: bool = False
     """It ends inside the answer of the assistant's last turn."""
+    tiles: tuple[PromptTile, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -95,9 +98,10 @@ class PromptBuilder:
         add_generation_prompt: bool = True,
         context: int | None = None,
         options: PromptOptions | None = None,
+        images: ImageMarkers | None = None,
     ) -> Prompt:
         """Only the template's own special tokens are parsed."""
-        options = options or PromptOptions()
+        options, images = options or PromptOptions(), images or ImageMarkers()
         uses_tools = tools or any(message.tool_calls for message in messages)
         dialect = self._with_tools if uses_tools else self._plain
         continued = self._continues(messages, options)
@@ -122,11 +126,11 @@ class PromptBuilder:
 
         given = _CallerText(messages, list(tools), requested)
         try:
-            prompt = self._tokenize(given, render, context)
+            prompt = self._tokenize(given, render, context, images)
         except TemplateFailed:
             plainer = replace(given, tools=showable_tools(dialect.template, tools))
-            prompt = self._tokenize(plainer, render, context)
-        return replace(prompt, continued=continued)
+            prompt = self._tokenize(plainer, render, context, images)
+        return replace(prompt, continued=continued, tiles=images.tiles_in(prompt.tokens))
 
     def _continues(self, messages: Sequence[Message], options: PromptOptions) -> bool:
         last = messages[-1] if messages else None
@@ -141,7 +145,11 @@ class PromptBuilder:
         return options.continue_final_message
 
     def _tokenize(
-        self, given: _CallerText, render: Callable[[_CallerText], str], context: int | None
+        self,
+        given: _CallerText,
+        render: Callable[[_CallerText], str],
+        context: int | None,
+        images: ImageMarkers,
     ) -> Prompt:
         """Renders the caller's text as it is and escaped. If they agree, none of it was special."""
         text = None
@@ -158,9 +166,11 @@ class PromptBuilder:
         escaped = text if text is not None and safe == given else render(safe)
         find = self._tokenizer.special.find
         if text is not None and find(text) == find(escaped):
-            return self._prompt(text, self._vocabulary.tokenize(text, parse_special=True))
-        self._refuse_huge(escaper.remove(escaped), context)
-        return self._prompt(escaper.remove(escaped), self._tokenizer.tokenize(escaped, escaper))
+            tokens = images.tokenize(text, partial(self._vocabulary.tokenize, parse_special=True))
+        else:
+            self._refuse_huge(text := escaper.remove(escaped), context)
+            tokens = images.tokenize(escaped, partial(self._tokenizer.tokenize, escaper=escaper))
+        return self._prompt(images.remove(text), tokens)
 
     def _prompt(self, text: str, tokens: list[int]) -> Prompt:
         bos = self._vocabulary.bos

@@ -129,6 +129,7 @@ class Admission:
         if job.sequence is None:
             job.sequence = cache.open(scope, job.tokens, match)
         job.computed = cache.accounting.lengths[job.sequence]
+        job.on_admission()
         if scope and cache.takes_checkpoints:
             # Where this job leaves a cached sequence, the next may too.
             points = replace(job.branch_points, lengths=(*job.branch_points.lengths, match.common))

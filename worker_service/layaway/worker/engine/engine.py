@@ -5,6 +5,9 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import cast
+
+import numpy as np
 
 from layaway.shared.errors import (
     Aborted,
@@ -12,9 +15,11 @@ from layaway.shared.errors import (
     LayawayError,
     Unavailable,
 )
-from layaway.worker.backends.base import Capability, Context, Facts, Geometry, Rows
+from layaway.worker.backends.base import Capability, Chunk, Context, Facts, Geometry, Rows
+from layaway.worker.backends.vision import VisionContext
 from layaway.worker.engine.admission import Admission
 from layaway.worker.engine.drafts import Drafts
+from layaway.worker.engine.images import ImageSteps
 from layaway.worker.engine.job import EngineJob
 from layaway.worker.engine.scheduler import ScheduledChunk, StepScheduler
 from layaway.worker.engine.speed import SpeedModel, StepShape
@@ -25,6 +30,8 @@ from layaway.worker.kv_cache.store import StateStore
 from layaway.worker.speculation.speculator import Speculator
 
 log = logging.getLogger(__name__)
+
+_NO_ROWS = np.empty((0, 0), np.float32)
 
 
 @dataclass
@@ -76,6 +83,7 @@ class LlmEngine:
         self._sizer = StepSizer(speed, prefill_chunk)
         self._scheduler = StepScheduler(geometry, self._sizer, splits)
         self._drafts = Drafts(self.cache, geometry, speculator)
+        self.images = ImageSteps(cast(VisionContext, context), clock, wake) if facts.sees else None
 
     @property
     def geometry(self) -> Geometry:
@@ -125,8 +133,10 @@ class LlmEngine:
         return worked
 
     def clear(self, covers: Callable[[CacheKey], bool]) -> list[KvConversation]:
-        """Forgets these keys' replies and idle conversations, and returns the conversations."""
+        """Forgets these keys' replies, tiles and idle conversations, and returns the last."""
         self._drafts.clear(covers)
+        if self.images:
+            self.images.clear(covers)
         return self.cache.clear(lambda conversation: covers(conversation.key))
 
     def shrink(self) -> None:
@@ -172,6 +182,8 @@ class LlmEngine:
                 self.cache.evict_all()
         finally:
             self._store.release(self.cache)
+            if self.images:
+                self.images.close()
             if self._speculator:
                 self._speculator.close()
             self._context.close()
@@ -187,16 +199,27 @@ class LlmEngine:
         prepared = [job for job in self.admission.running if job.preparing and job.preparing.done()]
         for job in prepared:
             self._conclude(job, _error_of(job.go_on))
+        encoded = self._encode_images()
         preemptions = self.totals.preemptions
         batch = self._schedule(others_stream or self.streaming)
         if not batch:
-            return bool(started or prepared) or self.totals.preemptions > preemptions
+            return bool(started or prepared or encoded) or self.totals.preemptions > preemptions
         self._drafts.add(batch)
         rows = self._run(batch)
         for scheduled in batch:
             taken, rows = rows[: (outputs := scheduled.outputs)], rows[outputs:]
             self._apply_outputs(scheduled, taken)
         return True
+
+    def _encode_images(self) -> bool:
+        if not self.images:
+            return False
+        try:
+            return self.images.encode(self.admission.running)
+        except LayawayError as error:
+            assert self.images.job
+            self._interrupt(self.images.job, error)
+            return True
 
     def _schedule(self, shared: bool) -> list[ScheduledChunk]:
         batch = self._scheduler.schedule(self.admission.running, shared)
@@ -213,7 +236,7 @@ class LlmEngine:
         chunks = [scheduled.chunk() for scheduled in batch]
         first = batch[0].job
         began = self._clock()
-        rows = self._context.embed(chunks[0]) if first.embeds else self._context.decode(chunks)
+        rows = self._compute(first, chunks)
         seconds = self._clock() - began
 
         if prompts := [each for each in batch if each.count > 1]:
@@ -231,6 +254,13 @@ class LlmEngine:
         self.totals.prefill_tokens += prefill
         self.totals.decode_seconds += seconds
         return rows
+
+    def _compute(self, first: EngineJob, chunks: list[Chunk]) -> Rows:
+        """Only text that is decoded shares its step with other jobs."""
+        if self.images and first.tile:
+            self.images.decode(first, len(chunks[0].tokens))
+            return _NO_ROWS
+        return self._context.embed(chunks[0]) if first.embeds else self._context.decode(chunks)
 
     def _apply_outputs(self, scheduled: ScheduledChunk, rows: Rows) -> None:
         job = scheduled.job

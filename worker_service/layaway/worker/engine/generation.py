@@ -30,6 +30,7 @@ class GenerationJob(EngineJob):
         """Replaying a resumed reply is slow, so don't call this on the device's thread."""
         super().__init__(reply.prompt, len(reply.prompt) - 1, cache_key)
         self.reply = reply
+        self.tiles = reply.tiles
         self.speculate = reply.request.speculation
         self.drafted = self.accepted = 0
         self.outputs = deque() if outputs is None else outputs

@@ -1,14 +1,17 @@
 """The engine's unit of work."""
 
 from array import array
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from typing import ClassVar
 
 from layaway.shared.errors import LayawayError
 from layaway.worker.backends.base import Rows
+from layaway.worker.chat.images import PromptTile
 from layaway.worker.kv_cache.checkpoints import BranchPoints
 from layaway.worker.kv_cache.conversation import CacheKey, KvConversation, Snapshot
+from layaway.worker.tokens import first_image
 
 
 class EngineJob:
@@ -42,6 +45,12 @@ class EngineJob:
         self.stops: list[int] = []
         """The lengths, ascending, at which its steps end so that a checkpoint can be taken."""
 
+        self.tiles: Sequence[PromptTile] = ()
+        """The tiles of the images among its tokens, in order."""
+        self.tile_rows: dict[int, Rows] = {}
+        """The tiles that are encoded and not yet computed, by their start."""
+        self.encoded_images = 0
+
         self.sequence: int | None = None
         self.computed = 0
         self.reused: int | None = None
@@ -65,9 +74,23 @@ class EngineJob:
         return len(self.tokens) - self.computed
 
     @property
+    def tile(self) -> PromptTile | None:
+        """The tile that its next token belongs to, if that isn't text."""
+        tile = self._next_tile()
+        return tile if tile and tile.start <= self.computed else None
+
+    @property
+    def awaits_tile(self) -> bool:
+        tile = self.tile
+        return tile is not None and tile.start not in self.tile_rows
+
+    @property
     def next_chunk(self) -> int:
-        """The most tokens that its next step may compute."""
-        return min(self.pending, self.stops[0] - self.computed) if self.stops else self.pending
+        """The most tokens that its next step may compute. A step has text or a tile, not both."""
+        ends = [len(self.tokens), *self.stops[:1]]
+        if tile := self._next_tile():
+            ends.append(tile.end if tile.start <= self.computed else tile.start)
+        return min(ends) - self.computed
 
     @property
     def done(self) -> bool:
@@ -76,6 +99,9 @@ class EngineJob:
     @property
     def has_output(self) -> bool:
         return False
+
+    def on_admission(self) -> None:
+        """Called once `computed` says how much a cache has given it."""
 
     def final_cache_key(self) -> CacheKey | None:
         return self.cache_key
@@ -87,3 +113,20 @@ class EngineJob:
     def go_on(self) -> None:
         """Called once `preparing` is done. It may start another."""
         self.preparing = None
+
+    def _next_tile(self) -> PromptTile | None:
+        if not self.tiles or self.tiles[-1].end <= self.computed:
+            return None
+        return self.tiles[bisect_right(self.tiles, self.computed, key=lambda tile: tile.end)]
+
+
+class RestoreJob(EngineJob):
+    """Loads a saved state, or computes it again from its tokens."""
+
+    def __init__(self, tokens: Sequence[int], cache_key: CacheKey) -> None:
+        super().__init__(tokens, len(tokens), cache_key)
+
+    def on_admission(self) -> None:
+        """A state has no pixels, so it ends before the first image that would be computed."""
+        if (end := first_image(self.tokens, self.computed)) is not None:
+            del self.tokens[end:]

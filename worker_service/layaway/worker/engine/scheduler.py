@@ -37,7 +37,7 @@ class ScheduledChunk:
 class StepScheduler:
     """Each reply decodes one token a step, and chunks of prompts fill the rest of the batch.
 
-    An auxiliary job gets every second step to itself.
+    An auxiliary job gets every second step to itself, and so does a tile of an image.
     """
 
     def __init__(self, geometry: Geometry, sizer: StepSizer, splits: bool) -> None:
@@ -45,12 +45,14 @@ class StepScheduler:
         self._geometry = geometry
         self._sizer = sizer
         self._splits = splits
-        self._was_auxiliary = False
+        self._was_auxiliary = self._was_tile = False
         self._shortest_first = False
 
     def schedule(self, running: Sequence[EngineJob], shared: bool) -> list[ScheduledChunk]:
         """A step is `shared` while any reply on the device is streaming, and so waits for it."""
-        replies = [job for job in running if not (job.auxiliary or job.preparing)]
+        replies = [
+            job for job in running if not (job.auxiliary or job.preparing or job.awaits_tile)
+        ]
 
         def budget(job: EngineJob, room: int) -> int:
             return min(self._sizer.tokens(job), room) if shared and self._splits else room
@@ -62,6 +64,14 @@ class StepScheduler:
             if auxiliary.outputs_from < len(auxiliary.tokens):
                 most = min(most, self._geometry.outputs)
             return [ScheduledChunk(auxiliary, min(auxiliary.next_chunk, most))]
+
+        seeing = next((job for job in replies if job.tile), None)
+        replies = [job for job in replies if not job.tile]
+        self._was_tile = seeing is not None and not (self._was_tile and replies)
+        if seeing and seeing.tile and self._was_tile:
+            most = self._geometry.batch
+            most = budget(seeing, most) if seeing.tile.layout.causal else most
+            return [ScheduledChunk(seeing, min(seeing.next_chunk, most))]
 
         batch = [ScheduledChunk(job, 1) for job in replies if job.pending == 1]
         prompts = [job for job in replies if job.pending > 1]

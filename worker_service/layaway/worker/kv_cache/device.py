@@ -74,7 +74,11 @@ class DeviceCache:
         """The longest prefix held, up to `limit`. A live sequence wins a tie."""
         held = [(id_, each[1]) for id_, each in self._live.items() if each[0] == scope]
         held += [(id_, each.tokens) for id_, each in self.idle.items() if each.key.scope == scope]
-        matches = [self._match(id_, common_prefix(theirs, tokens, limit)) for id_, theirs in held]
+        lengths = self.accounting.lengths
+        matches = [
+            self._match(id_, common_prefix(theirs, tokens, min(limit, lengths[id_])))
+            for id_, theirs in held
+        ]
         return max([Match(), *matches], key=lambda match: (match.length, match.common))
 
     def find_stored(self, scope: bytes, tokens: Tokens, limit: int, had: int) -> StoredState | None:

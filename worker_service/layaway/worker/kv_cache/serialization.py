@@ -17,8 +17,8 @@ from layaway.shared.errors import InvalidArgument
 from layaway.worker.kv_cache.checkpoints import MAX_CHECKPOINTS, BranchPoints, Checkpoint
 from layaway.worker.kv_cache.conversation import CacheKey, KvConversation, KvFormat, Snapshot
 
-_VERSIONS = (1, 2)
-"""Version 2 adds checkpoints. A state without any is written as version 1."""
+_VERSIONS = (1, 2, 3)
+"""Version 2 adds checkpoints, and 3 images. A state is written in the lowest that holds it."""
 _MAGIC = b"LAYAWAY\0"
 _PREAMBLE = struct.Struct("<8sIIQQ")
 """Magic, version, bytes of header, number of tokens, bytes of payload."""
@@ -118,7 +118,7 @@ def pack(snapshot: Snapshot) -> list[bytes | memoryview]:
     ).model_dump_json(exclude_defaults=True)
     encoded = header.encode()
     tokens = np.asarray(snapshot.conversation.tokens, "<i4")
-    version = 2 if snapshot.checkpoints else 1
+    version = 3 if (tokens < 0).any() else 2 if snapshot.checkpoints else 1
     preamble = _PREAMBLE.pack(_MAGIC, version, len(encoded), len(tokens), snapshot.size)
     head = preamble + encoded + tokens.tobytes()
     checksum = xxhash.xxh3_128(head)
@@ -167,7 +167,7 @@ def read_layout(view: memoryview) -> StateLayout:
     _, version, header_bytes, count, payload_bytes = _PREAMBLE.unpack_from(view)
     if version not in _VERSIONS:
         raise InvalidArgument(
-            f"the saved state has format version {version}, and this release reads 1 and 2"
+            f"the saved state has format version {version}, and this release reads 1 to 3"
         )
     if header_bytes > _MAX_HEADER_BYTES or count == 0:
         raise InvalidArgument("the saved state is damaged: its sizes are impossible")
@@ -181,6 +181,8 @@ def read_head(view: memoryview, layout: StateLayout) -> StateHead:
     except ValidationError:
         raise InvalidArgument("the saved state is damaged: its header can't be read") from None
     tokens = np.frombuffer(view[layout.tokens : layout.payload], "<i4").astype(np.int32)
+    if _PREAMBLE.unpack_from(view)[1] < 3 and (tokens < 0).any():
+        raise InvalidArgument("the saved state has a token outside the model's vocabulary")
     lengths = [*(entry.tokens for entry in header.checkpoints), len(tokens) + 1]
     size = sum(entry.bytes for entry in header.checkpoints)
     if size > layout.payload_bytes or any(a >= b for a, b in pairwise(lengths)):

@@ -87,6 +87,11 @@ class ModelCacheEntry:
         return replace(self, name=f"{self.name}-{'asked' if quant else 'default'}")
 
     @property
+    def for_projector(self) -> "ModelCacheEntry":
+        """One source may give both a model and its projector."""
+        return replace(self, name=f"{self.name}-projector")
+
+    @property
     def gguf(self) -> Path:
         """Where a conversion goes."""
         return self.folder / f"{self.name}.gguf"
@@ -120,7 +125,8 @@ class ModelCacheEntry:
             fields = record["model"] | {"path": Path(record["model"]["path"])}
             del fields[_KV_VALUES]
             memory = record.get("memory") or self._add_memory(record, fields["path"])
-            return ModelFile(**fields, memory=MemoryLayout(**memory))
+            projector = record.get("projector", "")
+            return ModelFile(**fields, memory=MemoryLayout(**memory), projector=projector)
         except (OSError, ValueError, KeyError, TypeError, LayawayError):
             return None
 
@@ -135,9 +141,10 @@ class ModelCacheEntry:
 
     def write(self, model: ModelFile, files: list[Stamp], commit: str = "") -> None:
         fields = asdict(model)
-        memory = fields.pop("memory")
+        # Release 0.1.0 refuses a model with members that it doesn't know.
+        later = {name: fields.pop(name) for name in ("memory", "projector")}
         fields[_KV_VALUES] = model.memory.token_values + model.memory.window_token_values
-        record = {"version": _VERSION, "files": files, "model": fields, "memory": memory}
+        record = {"version": _VERSION, "files": files, "model": fields, **later}
         record |= {"source": self.source, "commit": commit}
         try:
             with replacing(self.record) as partial:

@@ -47,6 +47,26 @@ def describe(parts: list[Path], source_fingerprint: str | None = None) -> ModelF
     )
 
 
+def describe_projector(path: Path) -> ModelFile:
+    header = read_header(path)
+    metadata = Metadata(header.metadata)
+    if metadata.architecture != "clip" or not metadata.get("clip.has_vision_encoder"):
+        raise FailedPrecondition(f"{path} is not a projector for images")
+    fingerprint = fingerprints.of_files([path])
+    return ModelFile(
+        path=path,
+        size_bytes=path.stat().st_size,
+        fingerprint=fingerprint,
+        source_fingerprint=fingerprint,
+        architecture=metadata.architecture,
+        parameters=sum(tensor.elements for tensor in header.tensors),
+        quantization=_quantization(metadata, header.tensors) if header.tensors else "",
+        context_length=0,
+        layers=0,
+        memory=MemoryLayout(),
+    )
+
+
 def describe_memory(first_part: Path) -> MemoryLayout:
     metadata = Metadata(read_header(first_part).metadata)
     try:

@@ -1,10 +1,14 @@
 """The entry point: answer from the cache, or do the work once."""
 
-from layaway.shared.errors import FailedPrecondition
+import logging
+
+from layaway.shared.errors import FailedPrecondition, NotFound
 from layaway.worker.models.cache import ModelCacheEntry
 from layaway.worker.models.model_file import ModelFile
-from layaway.worker.models.quants import DEFAULT_QUANT
+from layaway.worker.models.quants import DEFAULT_QUANT, DIRECT
 from layaway.worker.models.sources import parse_source
+
+log = logging.getLogger(__name__)
 
 
 def fetch(
@@ -42,3 +46,38 @@ def fetch(
             return (refresh and preparation.refresh(parsed)) or model
     except OSError as error:
         raise FailedPrecondition(f"can't prepare the model {source}: {error}") from error
+
+
+def fetch_projector(
+    setting: str | None, model: ModelFile, quant: str | None = None, *, may_install: bool = False
+) -> ModelFile | None:
+    """The projector that `setting` names, or else the one that comes with the model.
+
+    A model is still served, for text, if its own projector turns out to be unusable.
+    """
+    source = setting or model.projector
+    if source in ("", "off"):
+        return None
+    try:
+        return _fetch_projector(source, (quant or "").lower(), may_install)
+    except (FailedPrecondition, NotFound) as error:
+        if setting:
+            raise
+        log.warning("%s will read only text: %s", model.path.name, error)
+        return None
+
+
+def _fetch_projector(source: str, quant: str, may_install: bool) -> ModelFile:
+    # llama.cpp's quantizer takes no projector, so the smaller types aren't on offer.
+    parsed, quant = parse_source(source), quant if quant in DIRECT else DEFAULT_QUANT
+    entry = ModelCacheEntry.of(parsed, quant).for_projector
+    if projector := entry.read():
+        return projector
+
+    from layaway.worker.models.projectors import ProjectorPreparation
+
+    try:
+        with entry.lock():
+            return entry.read() or ProjectorPreparation(entry, quant, may_install).run(parsed)
+    except OSError as error:
+        raise FailedPrecondition(f"can't prepare the projector {source}: {error}") from error

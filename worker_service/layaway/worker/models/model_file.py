@@ -53,3 +53,5 @@ class ModelFile:
     """The context that the model was trained for, in tokens."""
     layers: int
     memory: MemoryLayout
+    projector: str = ""
+    """The source of the projector that comes with it, if one does."""

@@ -9,6 +9,7 @@ from layaway.shared.errors import FailedPrecondition, NotFound
 from layaway.worker.models.header import SPLIT_SUFFIX
 
 _DEFAULT_QUANTS = ("Q4_K_M", "Q8_0")
+_PROJECTOR_QUANTS = ("Q8_0", "F16", "BF16", "F32")
 # In lower case only, as in llama.cpp: `Qwen-MTP-Q8_0.gguf` is a whole model.
 _DRAFT = re.compile(r"(mtp|eagle3|dflash|dspark)-")
 
@@ -60,6 +61,21 @@ def pick(repository: str, files: Collection[str], tag: str | None, quant: str | 
     return models[0]
 
 
+def pick_projector(files: Collection[str], tag: str | None = None, model: str = "") -> str | None:
+    """A tag must match. One that is named after `model` comes first, and then one in its folder."""
+    found = [file for file in sorted(files) if file.endswith(".gguf") and _is_projector(file)]
+    if tag:
+        found = [tag] if tag in found else with_tag(found, tag)
+
+    def rank(file: str) -> tuple[bool, bool, int]:
+        name = re.sub(r"mmproj[-._]|[-._]mmproj", "", model_name(file).lower())
+        beside = PurePosixPath(file).parent == PurePosixPath(model).parent
+        quant = (*_PROJECTOR_QUANTS, _quant(file)).index(_quant(file))
+        return name != model_name(model).lower(), not beside, quant
+
+    return min(found, key=rank, default=None)
+
+
 def _require_one_model(repository: str, files: list[str], what: str) -> None:
     if len({_QUANT.sub("", _stem(file)) for file in files}) > 1:
         raise FailedPrecondition(
@@ -77,7 +93,11 @@ def _is_accessory(file: str) -> bool:
     """A projector or an importance matrix. `tiny-Q4_0-imatrix.gguf` is a model made with one."""
     stem = _stem(file).lower()
     is_matrix = stem.startswith("imatrix") or ("imatrix" in stem and not _quant(file))
-    return is_matrix or "mmproj" in stem
+    return is_matrix or _is_projector(file)
+
+
+def _is_projector(file: str) -> bool:
+    return "mmproj" in _stem(file).lower()
 
 
 def _stem(file: str) -> str:

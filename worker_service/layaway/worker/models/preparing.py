@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from layaway.shared.errors import FailedPrecondition, NotFound
 from layaway.worker.models import fingerprints, picking, quants
 from layaway.worker.models.cache import ModelCacheEntry, Stamp, replacing, stamps
 from layaway.worker.models.conversion import llama
-from layaway.worker.models.conversion.checkpoint import read_tensors
+from layaway.worker.models.conversion.checkpoint import has_vision, read_tensors
 from layaway.worker.models.conversion.quantizer import quantize
 from layaway.worker.models.describing import describe
 from layaway.worker.models.header import split_parts
@@ -57,10 +57,9 @@ class Preparation:
         quant = self.quant or quants.DEFAULT_QUANT
         quants.check_quant(quant)
         _require_weights(folder)
-        # The folder's own stamp changes when a file is added to it.
-        inputs = stamps([folder, *staging.settings_files(folder), *folder.glob("*.safetensors")])
-        refusal = llama.refusal(folder, str(folder))
-        installation = self._installation(str(folder), refusal) if refusal else None
+        inputs, installation = checkpoint_stamps(folder), None
+        if refusal := llama.refusal(folder, str(folder)):
+            installation = installed_converter(str(folder), refusal, self.quant, self.may_install)
         return self._convert(folder, str(folder), quant, installation, inputs)
 
     def _from_hub(self, repository: Repository, tag: str | None) -> ModelFile:
@@ -77,7 +76,7 @@ class Preparation:
             if picking.with_tag(repository.ggufs, quant) if self.quant else repository.ggufs:
                 return self._download(repository, tag)
             source = f"{repository.name}:{tag}" if tag else repository.name
-            installation = self._installation(source, refusal)
+            installation = installed_converter(source, refusal, self.quant, self.may_install)
             repository.download(filter(staging.is_settings_file, repository.files))
         checkpoint = repository.download_checkpoint()
         return self._convert(
@@ -88,23 +87,10 @@ class Preparation:
         file = picking.pick(repository.name, repository.files, tag, self.quant)
         source_fingerprint = fingerprints.of_hub_gguf(repository.name, picking.model_name(file))
         entry = self.entry if tag else self.entry.picked(self.quant)
-        return _record(
-            entry, repository.download_gguf(file), [], source_fingerprint, repository.commit
-        )
-
-    def _installation(self, source: str, refusal: str) -> Installation:
-        """llama.cpp's converter, for a model that ours refuses."""
-        installation = Installation.in_cache()
-        if installation.is_complete:
-            return installation
-        if not self.may_install:
-            command = ["layaway", "pull", source, *(["--quant", self.quant] if self.quant else [])]
-            raise FailedPrecondition(
-                f"can't convert {source} exactly: {refusal}. Use a GGUF of this model, or run "
-                f"`{shlex.join(command)}`, which installs llama.cpp's own converter"
-            )
-        installation.install()
-        return installation
+        projector = picking.pick_projector(repository.files, model=file)
+        projector = f"{repository.name}:{projector}" if projector else ""
+        gguf = repository.download_gguf(file)
+        return _record(entry, gguf, [], source_fingerprint, repository.commit, projector)
 
     def _convert(
         self,
@@ -122,7 +108,30 @@ class Preparation:
         source_fingerprint = (
             fingerprints.of_checkpoint(read_tensors(checkpoint)) if installation else None
         )
-        return _record(self.entry, self.entry.gguf, inputs, source_fingerprint, commit)
+        projector = name if has_vision(checkpoint) else ""
+        return _record(self.entry, self.entry.gguf, inputs, source_fingerprint, commit, projector)
+
+
+def checkpoint_stamps(folder: Path) -> list[Stamp]:
+    """The folder's own stamp changes when a file is added to it."""
+    return stamps([folder, *staging.settings_files(folder), *folder.glob("*.safetensors")])
+
+
+def installed_converter(
+    source: str, refusal: str, quant: str | None, may_install: bool
+) -> Installation:
+    """llama.cpp's converter, for a model that ours refuses."""
+    installation = Installation.in_cache()
+    if installation.is_complete:
+        return installation
+    if not may_install:
+        command = ["layaway", "pull", source, *(["--quant", quant] if quant else [])]
+        raise FailedPrecondition(
+            f"can't convert {source} exactly: {refusal}. Use a GGUF of this model, or run "
+            f"`{shlex.join(command)}`, which installs llama.cpp's own converter"
+        )
+    installation.install()
+    return installation
 
 
 def _require_weights(folder: Path) -> None:
@@ -153,10 +162,11 @@ def _record(
     inputs: list[Stamp],
     source_fingerprint: str | None = None,
     commit: str = "",
+    projector: str = "",
 ) -> ModelFile:
     parts = split_parts(gguf)
     # Stamped before it is read, so that a file still being written doesn't match afterwards.
     files = inputs + stamps(parts)
-    model = describe(parts, source_fingerprint)
+    model = replace(describe(parts, source_fingerprint), projector=projector)
     entry.write(model, files, commit)
     return model

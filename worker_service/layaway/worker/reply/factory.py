@@ -9,11 +9,13 @@ from hashlib import blake2b
 from layaway.shared.errors import InvalidArgument, LayawayError, TooLong, Unimplemented
 from layaway.shared.limits import check_size
 from layaway.worker.backends.base import Vocabulary, chat_hints
+from layaway.worker.backends.vision import ImageEncoder
 from layaway.worker.chat.detokenizer import Detokenizer
 from layaway.worker.chat.formats.description import ChatFormat
 from layaway.worker.chat.formats.detection import describe, detect_format
 from layaway.worker.chat.formats.known import THINK
 from layaway.worker.chat.formats.patterns import MARKER
+from layaway.worker.chat.images import ImageMarkers
 from layaway.worker.chat.layout import Layout, find_start
 from layaway.worker.chat.messages import Message, Tool
 from layaway.worker.chat.options import PromptOptions
@@ -64,18 +66,24 @@ class ReplyFactory:
         add_generation_prompt: bool = True,
         context: int | None = None,
         options: PromptOptions | None = None,
+        encoder: ImageEncoder | None = None,
     ) -> Prompt:
         """With a `context`, a prompt far beyond it is refused before it is tokenized."""
-        messages, tools = inline_tools(self.format, messages, tools)
-        return self._prompts.from_messages(messages, tools, add_generation_prompt, context, options)
+        images = ImageMarkers(encoder)
+        messages, tools = inline_tools(self.format, images.insert(messages), tools)
+        return self._prompts.from_messages(
+            messages, tools, add_generation_prompt, context, options, images
+        )
 
     def tokenize_prompt(self, text: str, context: int) -> list[int]:
         """The tokens that a reply to this `prompt` would begin from."""
         return self._prompts.from_text(text, context).tokens
 
-    def open(self, request: ReplyRequest, context: int) -> RunningReply:
+    def open(
+        self, request: ReplyRequest, context: int, encoder: ImageEncoder | None = None
+    ) -> RunningReply:
         """Raises `TooLong` unless the context has room for the prompt and some of the reply."""
-        prompt = self._prompt(request, context)
+        prompt = self._prompt(request, context, encoder)
         limit = self._limit(request, len(prompt.tokens), context)
         check_tokens("resume_ids", request.resume_ids, self._vocabulary.size)
         check_tokens("stop_token_ids", request.stop_token_ids, self._vocabulary.size)
@@ -95,6 +103,7 @@ class ReplyFactory:
             parser=parser,
             reasoning=ReasoningBudget(request.reasoning_budget, parser, layout, self._detokenizer),
             grammar=layout.source,
+            tiles=prompt.tiles,
         )
 
     def check_replay(self, request: ReplyRequest, text: str, context: int) -> None:
@@ -114,12 +123,11 @@ class ReplyFactory:
             return prompt_format(self.render(each).tokens for each in SAMPLES)
         return ""
 
-    def _prompt(self, request: ReplyRequest, context: int) -> Prompt:
+    def _prompt(self, request: ReplyRequest, context: int, encoder: ImageEncoder | None) -> Prompt:
         if request.messages:
             tools = request.tools.offered if request.tools else ()
-            prompt = self.render(
-                request.messages, tools, context=context, options=request.prompt_options
-            )
+            options = request.prompt_options
+            prompt = self.render(request.messages, tools, True, context, options, encoder)
         elif request.prompt:
             prompt = self._prompts.from_text(request.prompt, context)
         elif len(request.token_ids) > context:
@@ -156,9 +164,10 @@ class ReplyFactory:
         self, params: SamplingParams, prompt: Prompt, guide: GrammarGuide | None
     ) -> Sampler:
         vocabulary, controller = self._vocabulary, None
+        tokens = [token for token in prompt.tokens if token >= 0] if prompt.tiles else prompt.tokens
         if params.entropy_control:
-            controller = EntropyController.start(self._think_tags, prompt.tokens)
-        dry = DryPenalty(params, prompt.tokens, vocabulary.piece) if params.uses_dry else None
+            controller = EntropyController.start(self._think_tags, tokens)
+        dry = DryPenalty(params, tokens, vocabulary.piece) if params.uses_dry else None
         size, end_tokens = vocabulary.size, vocabulary.end_tokens
         return Sampler(params, size, end_tokens, guide=guide, controller=controller, dry=dry)
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from layaway.shared.errors import InvalidArgument
 from layaway.worker.backends.base import Vocabulary
 from layaway.worker.chat.detokenizer import Detokenizer
+from layaway.worker.chat.images import PromptTile
 from layaway.worker.chat.layout import GrammarSource
 from layaway.worker.chat.messages import ToolCall
 from layaway.worker.chat.output_parser import Delta, OutputParser
@@ -66,9 +67,11 @@ class RunningReply:
         parser: OutputParser,
         reasoning: ReasoningBudget,
         grammar: GrammarSource,
+        tiles: Sequence[PromptTile] = (),
     ) -> None:
         self.request = request
         self.prompt = prompt
+        self.tiles = tiles
         self.grammar = grammar
         self.tokens: list[int] = []
         self.remaining = limit

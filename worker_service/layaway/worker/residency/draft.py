@@ -16,6 +16,7 @@ class DraftLoader:
     def __init__(self, target: ModelSettings, device: Device) -> None:
         self._source = target.draft or ""
         own = {"source": self._source, "draft": None, "kv_tokens": None, "gpu_layers": None}
+        own |= {"projector": "off"}
         settings = target.model_copy(update=own | {"ctx": target.ctx or DEFAULT_CONTEXT})
         self._backend = open_backend(settings, device)
         self.required_bytes = self.device_bytes = 0

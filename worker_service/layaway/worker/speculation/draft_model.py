@@ -7,7 +7,7 @@ from typing import cast
 
 from layaway.shared.errors import FailedPrecondition
 from layaway.worker.backends.base import CheckpointingContext, Chunk, Context, Vocabulary
-from layaway.worker.tokens import Tokens, common_prefix
+from layaway.worker.tokens import Tokens, common_prefix, without_images
 
 
 def check_vocabularies(target: Vocabulary, draft: Vocabulary, source: str) -> None:
@@ -40,7 +40,8 @@ class DraftModel:
         """What drafting one token costs, as measured."""
 
     def propose(self, sequence: int, tokens: Tokens, count: int) -> list[int]:
-        geometry = self._context.geometry
+        """A draft model reads the text alone."""
+        geometry, tokens = self._context.geometry, without_images(tokens)
         if len(tokens) + count > self._longest or sequence >= geometry.sequences:
             return []
         others = sum(len(held) for id_, held in self._held.items() if id_ != sequence)

@@ -47,6 +47,8 @@ class PromptLookup:
         if not self._matched or self._chance(self._matched) < _MIN_CHANCE:
             return (), ()
         guesses = self._source[self._at : self._at + limit]
+        if min(guesses) < 0:  # An image followed, which no reply can repeat.
+            return (), ()
         if self._source is self._tokens:
             # A match that reaches the end of the sequence is a loop, so repeat it.
             guesses = (guesses * (limit // len(guesses) + 1))[:limit]

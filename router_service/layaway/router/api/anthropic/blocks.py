@@ -5,10 +5,19 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator, model_validator
+from pydantic import (
+    AliasChoices,
+    BeforeValidator,
+    Discriminator,
+    Field,
+    Tag,
+    field_validator,
+    model_validator,
+)
 
 from layaway.router.api.http.bodies import Body, json_text
-from layaway.router.api.shapes.messages import MAX_PARTS, left_out_note
+from layaway.router.api.shapes.messages import MAX_PARTS, ImageData
+from layaway.shared.images import left_out_note, with_content
 from layaway.shared.text import join_parts
 from layaway.v1 import generation_pb2 as pb
 
@@ -59,6 +68,14 @@ class SearchResultBlock(Body):
         return join_parts([self.title, self.source, *(block.text for block in self.content)])
 
 
+class ImageSource(Body):
+    data: ImageData = Field(validation_alias=AliasChoices("data", "url"))
+
+
+class ImageBlock(Body):
+    source: ImageSource
+
+
 class UnreadableResult(Body):
     type: str
     tool_name: str = ""
@@ -76,18 +93,21 @@ class ForeignBlock(Body):
     @model_validator(mode="after")
     def _check_type(self) -> Self:
         if not self.type.endswith(("redacted_thinking", "_tool_use", "_tool_result")):
-            raise ValueError(f"the models here read only text, not {self.type[:40]!r} blocks")
+            raise ValueError(f"the models here read text and images, not {self.type[:40]!r} blocks")
         return self
 
 
 def _is_attachment(block: dict[str, Any]) -> bool:
-    """An image, a PDF, or a file that is kept elsewhere."""
+    """A PDF, or a file that is kept elsewhere."""
     source = block.get("source")
-    return isinstance(source, dict) and source.get("type") not in ("text", "content")
+    readable = ("base64",) if block.get("type") == "image" else ("text", "content")
+    return isinstance(source, dict) and source.get("type") not in readable
 
 
-def _by_type(*known: str) -> Discriminator:
+def _by_type(*known: str, any_image: bool = False) -> Discriminator:
     def tag(block: Any) -> str:
+        if any_image and isinstance(block, dict) and block.get("type") == "image":
+            return "Image"  # Its own validation says what is wrong with an address.
         if not isinstance(block, dict) or block.get("type") not in known or _is_attachment(block):
             return "Other"
         return str(block["type"]).title()
@@ -102,8 +122,9 @@ ResultBlock = Annotated[
     Annotated[TextBlock, Tag("Text")]
     | Annotated[DocumentBlock, Tag("Document")]
     | Annotated[SearchResultBlock, Tag("Search_Result")]
+    | Annotated[ImageBlock, Tag("Image")]
     | Annotated[UnreadableResult, Tag("Other")],
-    _by_type(*_READABLE),
+    _by_type(*_READABLE, "image"),
 ]
 
 
@@ -124,21 +145,23 @@ class ToolResultBlock(Body):
     status: str = ""
 
     def to_message(self) -> pb.Message:
-        text = join_parts(block.text for block in self.content)
+        parts = [_part(block, skippable=True) for block in self.content]
         if self.is_error or self.status == "failed":
-            text = f"Error: {text}"
-        return pb.Message(role="tool", content=text, tool_call_id=self.tool_use_id)
+            first = parts.pop(0) if parts and isinstance(parts[0], str) else ""
+            parts.insert(0, f"Error: {first}")
+        return with_content(pb.Message(role="tool", tool_call_id=self.tool_use_id), parts)
 
 
 Block = Annotated[
     Annotated[TextBlock, Tag("Text")]
     | Annotated[DocumentBlock, Tag("Document")]
     | Annotated[SearchResultBlock, Tag("Search_Result")]
+    | Annotated[ImageBlock, Tag("Image")]
     | Annotated[ThinkingBlock, Tag("Thinking")]
     | Annotated[ToolUseBlock, Tag("Tool_Use")]
     | Annotated[ToolResultBlock, Tag("Tool_Result")]
     | Annotated[ForeignBlock, Tag("Other")],
-    _by_type(*_READABLE, "thinking", "tool_use", "tool_result"),
+    _by_type(*_READABLE, "thinking", "tool_use", "tool_result", any_image=True),
 ]
 
 
@@ -168,6 +191,8 @@ class AnthropicMessage(Body):
                 raise ValueError("only an assistant's message can have a tool_use block")
             if isinstance(block, ToolResultBlock) and self.role != "user":
                 raise ValueError("only a user's message can have a tool_result block")
+            if isinstance(block, ImageBlock) and self.role != "user":
+                raise ValueError("only a user's message can have an image block")
         return self
 
     def to_messages(self) -> Iterator[pb.Message]:
@@ -202,11 +227,20 @@ def _user_messages(blocks: Sequence[Block]) -> Iterator[pb.Message]:
     """Each tool result is a turn of its own. The text around them keeps its place."""
     if not blocks:  # With no turn here, the answer before it would be taken for a prefill.
         yield pb.Message(role="user")
+    beside_result = any(isinstance(block, ToolResultBlock) for block in blocks)
     for is_result, run in groupby(blocks, lambda block: isinstance(block, ToolResultBlock)):
         if is_result:
             yield from (each.to_message() for each in run if isinstance(each, ToolResultBlock))
         else:
-            yield pb.Message(role="user", content=_text(list(run)))
+            shown = (each for each in run if isinstance(each, Readable | ImageBlock))
+            parts = (_part(block, skippable=beside_result) for block in shown)
+            yield with_content(pb.Message(role="user"), parts)
+
+
+def _part(block: Readable | ImageBlock | UnreadableResult, skippable: bool) -> str | pb.Image:
+    if isinstance(block, ImageBlock):
+        return pb.Image(data=block.source.data, skippable=skippable)
+    return block.text
 
 
 def _text(blocks: Sequence[Block]) -> str:

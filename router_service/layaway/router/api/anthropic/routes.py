@@ -9,6 +9,7 @@ from layaway.router.api.anthropic.replies import MessageEncoder
 from layaway.router.api.http.generation import generate
 from layaway.router.api.http.protocol import Call, HttpProtocol, json_response, worker_header
 from layaway.router.api.http.streams import StreamedResponse
+from layaway.shared.images import IMAGE_TOKENS
 from layaway.v1 import generation_pb2 as pb
 
 
@@ -26,7 +27,8 @@ async def count_tokens(call: Call) -> Response:
     body = await CountTokensBody.load(call.body)
     request = await call.convert(lambda: pb.ApplyTemplateRequest(**body.to_prompt()))
     prompt = await call.gateway.apply_template(request, call.caller)
-    return json_response({"input_tokens": len(prompt.ids)})
+    images = sum(len(message.images) for message in request.messages)
+    return json_response({"input_tokens": len(prompt.ids) + images * IMAGE_TOKENS})
 
 
 ANTHROPIC = HttpProtocol(

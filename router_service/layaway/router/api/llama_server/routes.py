@@ -13,7 +13,7 @@ from layaway.router.api.llama_server.errors import llama_server_error
 from layaway.router.api.shapes.messages import ChatInput
 from layaway.shared.runtime.offload import extend, slices
 from layaway.v1 import generation_pb2 as pb
-from layaway.v1.worker_pb2 import DescribeModelRequest
+from layaway.v1.worker_pb2 import CAPABILITY_VISION, DescribeModelRequest
 
 
 class TokenizeBody(Body):
@@ -90,7 +90,7 @@ async def props(call: Call) -> Response:
         "total_slots": model.slots,
         "model_alias": model.name,
         "model_path": model.name,  # Callers know models by name, and never see their files.
-        "modalities": {"vision": False, "audio": False},
+        "modalities": {"vision": CAPABILITY_VISION in model.capabilities, "audio": False},
         "chat_template": described.chat_template,
         "bos_token": described.bos_token,
         "eos_token": described.eos_token,

@@ -7,19 +7,20 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from layaway.router.api.http.bodies import Body, Count, Int32, Texts, json_text
-from layaway.router.api.shapes.messages import ChatTool, Tools, check_parts, ends_with_prefill
+from layaway.router.api.http.errors import BadRequest
+from layaway.router.api.shapes.messages import (
+    ChatTool,
+    ImageData,
+    Tools,
+    check_parts,
+    ends_with_prefill,
+)
 from layaway.router.api.shapes.options import stop_strings
 from layaway.shared import limits
 from layaway.shared.templates import ReasoningEffort
 from layaway.v1 import generation_pb2 as pb
 
-
-def _refuse_images(images: Any) -> None:
-    if images:
-        raise ValueError("the models here read only text")
-
-
-NoImages = Annotated[None, BeforeValidator(_refuse_images)]
+Images = Annotated[list[ImageData], Field(max_length=limits.MAX_IMAGES, fail_fast=True)]
 
 
 class OllamaOptions(Body):
@@ -63,7 +64,6 @@ class OllamaBody(Body):
     think: ReasoningEffort | bool | None = None
     logprobs: bool = False
     top_logprobs: Count = 0
-    images: NoImages = None
 
     def to_request(self) -> pb.GenerateRequest | None:
         """None if there is nothing to answer, which is how clients load and unload a model."""
@@ -93,7 +93,7 @@ class OllamaMessage(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str = ""
     thinking: str = ""
-    images: NoImages = None
+    images: Images = []
     tool_calls: list[ChatTool] = Field([], fail_fast=True)
     tool_name: str = ""
     tool_call_id: str = ""
@@ -102,6 +102,7 @@ class OllamaMessage(Body):
         return pb.Message(
             role=self.role,
             content=self.content,
+            images=[pb.Image(data=each, skippable=self.role == "tool") for each in self.images],
             reasoning=self.thinking,
             tool_calls=[call.to_call(index) for index, call in enumerate(self.tool_calls)],
             name=self.tool_name,
@@ -110,6 +111,8 @@ class OllamaMessage(Body):
 
 
 class OllamaChatBody(OllamaBody):
+    unsupported = {"images": ([],)}
+
     messages: Annotated[
         list[OllamaMessage],
         Field(max_length=limits.MESSAGES, fail_fast=True),
@@ -134,18 +137,21 @@ class OllamaGenerateBody(OllamaBody):
     suffix: str = ""
     system: str = ""
     raw: bool = False
+    images: Images = []
 
     def _input(self) -> pb.GenerateRequest | None:
+        if self.images and (self.raw or self.suffix):
+            raise BadRequest("images need the chat template; leave out raw and suffix", "images")
         if self.suffix:
             return pb.GenerateRequest(infill=pb.Infill(prefix=self.prompt, suffix=self.suffix))
-        if not self.prompt:
+        if not (self.prompt or self.images):
             return None
         if self.raw:
             return pb.GenerateRequest(prompt=self.prompt)
-        turns = {"system": self.system, "user": self.prompt}
-        return pb.GenerateRequest(
-            messages=[pb.Message(role=role, content=text) for role, text in turns.items() if text]
-        )
+        system = [pb.Message(role="system", content=self.system)] if self.system else []
+        images = [pb.Image(data=each) for each in self.images]
+        question = pb.Message(role="user", content=self.prompt, images=images)
+        return pb.GenerateRequest(messages=[*system, question])
 
 
 def _with_call_ids(turns: Sequence[OllamaMessage]) -> Iterator[pb.Message]:

@@ -57,7 +57,7 @@ class OllamaEncoder(ABC):
         if token.text or token.reasoning or token.logprobs:
             return _line(self._object(token.text, token.reasoning, logprobs=token.logprobs))
         if not event.HasField("result"):
-            self._model = self._model or event.route.model
+            self._model = self._body.model or event.route.model or self._model
             return b""
         # Calls come whole, and before the last line, in which clients expect no output.
         calls = event.result.tool_calls

@@ -120,6 +120,7 @@ def _capabilities(described: worker_pb2.DescribeModelResponse) -> list[str]:
     offered = {
         "completion": True,
         "tools": worker_pb2.CAPABILITY_GRAMMAR in has and bool(described.chat_template),
+        "vision": worker_pb2.CAPABILITY_VISION in has,
         "thinking": described.thinks,
         "insert": described.infills,
     }

@@ -75,7 +75,7 @@ class CompletionEncoder(ABC):
         else:
             if event.HasField("route"):
                 self._routes[index] = event.route
-                self._head.setdefault("model", event.route.model)
+                self._head["model"] = event.route.model
             return b""
         if index not in self._opened:
             self._opened.add(index)

@@ -8,7 +8,8 @@ from pydantic import BeforeValidator, Field
 
 from layaway.router.api.http.bodies import Body, json_text
 from layaway.router.api.responses.tools import ResponseTools, ToolName
-from layaway.router.api.shapes.messages import ChatMessage, ContentPart, left_out_note
+from layaway.router.api.shapes.messages import ChatMessage, ContentPart
+from layaway.shared.images import left_out_note
 from layaway.shared.templates import TEXT_ARGUMENT
 from layaway.shared.text import join_parts
 from layaway.v1 import generation_pb2 as pb
@@ -60,7 +61,8 @@ class CustomCallInput(CallInput):
 
 def _note_if_unreadable(part: Any) -> Any:
     kind = part.get("type") if isinstance(part, dict) else None
-    if kind in ("input_image", "input_file", "input_audio"):
+    is_inline = kind == "input_image" and str(part.get("image_url")).startswith("data:")
+    if kind in ("input_image", "input_file", "input_audio") and not is_inline:
         return {"text": left_out_note(kind.removeprefix("input_"))}
     return part
 
@@ -126,6 +128,7 @@ def _one_turn(parts: list[pb.Message]) -> pb.Message:
         reasoning=join_parts(part.reasoning for part in parts),
         content=join_parts(part.content for part in parts),
         tool_calls=[call for part in parts for call in part.tool_calls],
+        images=[image for part in parts for image in part.images],
     )
     for index, call in enumerate(turn.tool_calls):
         call.index = index

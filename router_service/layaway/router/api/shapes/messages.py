@@ -1,12 +1,15 @@
 """Messages and tools in the shape of Chat Completions, and their translation to gRPC's."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AliasChoices,
+    BeforeValidator,
+    Discriminator,
     Field,
     ModelWrapValidatorHandler,
+    Tag,
     field_validator,
     model_validator,
 )
@@ -15,6 +18,7 @@ from pydantic_core import from_json
 from layaway.router.api.http.bodies import Body, json_text
 from layaway.router.api.http.errors import BadRequest
 from layaway.shared import limits
+from layaway.shared.images import decode_image, with_content
 from layaway.shared.templates import EFFORTS
 from layaway.shared.text import join_parts
 from layaway.v1 import generation_pb2 as pb
@@ -29,7 +33,21 @@ TOOL_MODES = {
 }
 
 
-class ContentPart(Body):
+ImageData = Annotated[bytes, BeforeValidator(lambda given: decode_image(_url_of(given)))]
+
+
+def _url_of(given: Any) -> str:
+    url = given.get("url") if isinstance(given, dict) else given
+    if not isinstance(url, str):
+        raise ValueError("an image must be a data URL")
+    return url
+
+
+class ImagePart(Body):
+    image_url: ImageData
+
+
+class TextPart(Body):
     type: str = "text"
     text: str = Field(validation_alias=AliasChoices("text", "refusal", "thinking", "data"))
 
@@ -37,7 +55,7 @@ class ContentPart(Body):
     @classmethod
     def _only_text(cls, kind: str) -> str:
         if kind not in (*_TEXT_PARTS, *_THINKING_PARTS, "redacted_thinking"):
-            raise ValueError("the models here read only text")
+            raise ValueError("the models here read only text and images")
         return kind
 
     @field_validator("text", mode="before")
@@ -47,6 +65,18 @@ class ContentPart(Body):
         if isinstance(text, list) and all(isinstance(part, dict) for part in text):
             return "".join(str(part.get("text", "")) for part in text)
         return text
+
+
+def _is_image(part: Any) -> bool:
+    return isinstance(part, ImagePart) or (
+        isinstance(part, dict) and part.get("type") in ("image_url", "input_image")
+    )
+
+
+ContentPart = Annotated[
+    Annotated[TextPart, Tag("Text")] | Annotated[ImagePart, Tag("Image")],
+    Discriminator(lambda part: "Image" if _is_image(part) else "Text"),
+]
 
 
 class ChatFunction(Body):
@@ -102,18 +132,29 @@ class ChatMessage(Body):
         return message
 
     def to_message(self) -> pb.Message:
-        return pb.Message(
+        message = pb.Message(
             role="tool" if self.role == "function" else self.role,
-            content=self.content if isinstance(self.content, str) else self._parts(_TEXT_PARTS),
             name=self.name,
             tool_calls=[call.to_call(index) for index, call in enumerate(self.tool_calls)],
             tool_call_id=self.tool_call_id,
-            reasoning=self.reasoning or self._parts(_THINKING_PARTS),
+            reasoning=self.reasoning or self._thinking(),
         )
+        return with_content(message, self._content(is_result=message.role == "tool"))
 
-    def _parts(self, kinds: tuple[str, ...]) -> str:
+    def _content(self, is_result: bool) -> Iterator[str | pb.Image]:
+        if isinstance(self.content, str):
+            yield self.content
+            return
+        for part in self.content:
+            if isinstance(part, ImagePart):
+                yield pb.Image(data=part.image_url, skippable=is_result)
+            elif part.type in _TEXT_PARTS:
+                yield part.text
+
+    def _thinking(self) -> str:
         parts = [] if isinstance(self.content, str) else self.content
-        return join_parts(part.text for part in parts if part.type in kinds)
+        texts = (part for part in parts if isinstance(part, TextPart))
+        return join_parts(part.text for part in texts if part.type in _THINKING_PARTS)
 
 
 class AllowedTools(Body):
@@ -134,11 +175,6 @@ def check_parts(entries: Any) -> Any:
     if parts > MAX_PARTS:
         raise ValueError(f"they have {parts} parts and tool calls; the limit is {MAX_PARTS}")
     return entries
-
-
-def left_out_note(kind: str) -> str:
-    """Stands for what a tool returned. It stays in the history, so a refusal ends the session."""
-    return f"[The {kind} was left out: this model reads only text.]"
 
 
 def ends_with_prefill(messages: Sequence[pb.Message]) -> bool:

@@ -3,6 +3,7 @@
 import logging
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from layaway.shared.errors import ContextLimit, FailedPrecondition
@@ -21,6 +22,7 @@ from layaway.worker.backends.base import (
 from layaway.worker.backends.llama.context import LlamaContext, context_params, window_cells
 from layaway.worker.backends.llama.fitting import FitPlan, Fitter, Offload, Prediction
 from layaway.worker.backends.llama.prediction import DryRun, HeaderEstimate, measure
+from layaway.worker.backends.llama.vision import LlamaVisionContext, find_projector, projector_bytes
 from layaway.worker.backends.llama.vocabulary import LlamaVocabulary
 from layaway.worker.backends.llama.weights import Weights
 from layaway.worker.devices import Device
@@ -54,17 +56,19 @@ class LlamaBackend:
     def __init__(self, settings: ModelSettings, device: Device) -> None:
         self._settings = settings
         self._device = device
-        self._described: ModelFile | None = None
+        self._projector: ModelFile | None = None
+        self._described: tuple[ModelFile, ModelFile | None] | None = None
         self._vocabulary: LlamaVocabulary | None = None
         self._mapped: Weights | None = None
         self._offloaded: Weights | None = None
 
     def inspect(self) -> Facts:
         self._file = fetch(self._settings.source, self._settings.given_quant)
-        if self._file != self._described:
+        self._projector = find_projector(self._settings, self._file)
+        if (self._file, self._projector) != self._described:
             self._facts = self._describe(Weights(self._file.path, vocabulary_only=True))
             self._dry_run = DryRun(self._file.path, self._device, self._context_params)
-            self._described = self._file
+            self._described = self._file, self._projector
         self._stamps = stamps([self._file.path])
         return self._facts
 
@@ -147,8 +151,9 @@ class LlamaBackend:
             most_cells=facts.context * facts.slots if plan.grows else 0,
             cell_bytes=plan.cell_bytes,
         )
+        kind = partial(LlamaVisionContext, self._projector) if self._projector else LlamaContext
         try:
-            return LlamaContext(
+            return kind(
                 weights,
                 geometry,
                 self._settings,
@@ -238,7 +243,7 @@ class LlamaBackend:
             quantization=file.quantization,
             context=context,
             slots=slots,
-            weight_bytes=file.size_bytes,
+            weight_bytes=file.size_bytes + projector_bytes(self._projector),
             kv_token_bytes=0 if encoder else self._kv_bytes(memory.token_values),
             shape=header.shape(),
             fingerprint=file.fingerprint,
@@ -248,6 +253,7 @@ class LlamaBackend:
             state_bytes=state_bytes,
             least_cells=max(context if settings.ctx else min(context, DEFAULT_CONTEXT), windows),
             context_limit=limit,
+            sees=self._projector is not None and not encoder,
         )
         batch, outputs = _step_size(facts, settings, sequences)
         self._estimate = HeaderEstimate(

@@ -124,7 +124,7 @@ class LlamaContext:
         return self._get_state(sequence, _WHOLE)
 
     def restore(self, sequence: int, payload: bytes | memoryview, length: int) -> bool:
-        restored = self._set_state(sequence, payload, _WHOLE) and self._length(sequence) == length
+        restored = self._set_state(sequence, payload) > 0 and self._length(sequence) == length
         return self._or_empty(sequence, restored)
 
     def shortest_prefix(self, sequence: int) -> int:
@@ -142,7 +142,7 @@ class LlamaContext:
     def branch(self, source: int, target: int, checkpoint: bytes | memoryview, length: int) -> bool:
         if source != target:
             self._copy_whole(source, target)
-        branched = self._set_state(target, checkpoint, _PARTIAL) and self._cut(target, length)
+        branched = self._set_state(target, checkpoint, _PARTIAL) > 0 and self._cut(target, length)
         return self._or_empty(target, branched)
 
     def resize(self, cells: int) -> bool:
@@ -194,8 +194,13 @@ class LlamaContext:
     def _length(self, sequence: int) -> int:
         return int(lib.llama_memory_seq_pos_max(self._memory, sequence)) + 1
 
+    def _position(self, sequence: int, length: int) -> int:
+        """The position of the token that follows the first `length`."""
+        return length
+
     def _cut(self, sequence: int, length: int) -> bool:
-        removed = lib.llama_memory_seq_rm(self._memory, sequence, length or -1, -1)
+        first = self._position(sequence, length) or -1
+        removed = lib.llama_memory_seq_rm(self._memory, sequence, first, -1)
         return length == 0 or (removed and self._length(sequence) == length)
 
     def _copy_whole(self, source: int, target: int) -> None:
@@ -214,21 +219,25 @@ class LlamaContext:
         )
         return state[:size].data
 
-    def _set_state(self, sequence: int, payload: bytes | memoryview, flags: int) -> bool:
+    def _set_state(self, sequence: int, payload: bytes | memoryview, flags: int = _WHOLE) -> int:
+        """Returns the number of bytes read, which is 0 on failure."""
         state = np.frombuffer(payload, np.uint8)
         read: int = lib.llama_state_seq_set_data_ext(
             self._handle, state.ctypes.data_as(_BYTES), len(state), sequence, flags
         )
-        return read > 0
+        return read
 
     def _run(self, chunks: Sequence[Chunk], embedding: bool) -> None:
+        self._decode(self._batch.fill(chunks), embedding)
+
+    def _decode(self, batch: object, embedding: bool) -> None:
         if embedding != self._embedding:
             lib.llama_set_embeddings(self._handle, embedding)
             self._embedding = embedding
         if self._free_cores:
             threads = self._free_cores.count()
             lib.llama_set_n_threads(self._handle, threads, threads)
-        if status := lib.llama_decode(self._handle, self._batch.fill(chunks)):
+        if status := lib.llama_decode(self._handle, batch):
             raise LayawayError(f"llama.cpp failed to decode ({status}): {libllama.take_errors()}")
 
     def _rows(self, get: Callable[[object], object], count: int, width: int) -> Rows:

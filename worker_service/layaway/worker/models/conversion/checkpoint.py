@@ -71,6 +71,10 @@ def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:
     return document
 
 
+def has_vision(folder: Path) -> bool:
+    return "vision_config" in read_json(folder / "config.json", required=False)
+
+
 def read_tensors(folder: Path) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     for shard in _shards(folder):

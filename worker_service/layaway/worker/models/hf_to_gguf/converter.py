@@ -18,7 +18,9 @@ _PROGRESS_LINE = re.compile(r"Writing: +(?P<percent>\d+)%")
 _ERROR_LINE = re.compile(r"ERROR:|[\w.]+(Error|Exception)\b")
 
 
-def convert(installation: Installation, folder: Path, name: str, target: Path, quant: str) -> None:
+def convert(
+    installation: Installation, folder: Path, name: str, target: Path, quant: str, *flags: str
+) -> None:
     """`quant` is one of `quants.DIRECT`. Hold the lock of the entry that `target` belongs to."""
     with refusing(name):
         tensors = read_tensors(folder)
@@ -30,7 +32,7 @@ def convert(installation: Installation, folder: Path, name: str, target: Path, q
         checkpoint = scratch / "checkpoint" / Path(os.path.normpath(name)).name
         stage(folder, tensors, checkpoint)
         command: list[str | Path] = [installation.python, installation.script, checkpoint]
-        command += ["--outtype", quant, "--outfile", "model.gguf"]
+        command += ["--outtype", quant, "--outfile", "model.gguf", *flags]
         total = sum(tensor.size_bytes for tensor in tensors.values())
         _run(command, scratch, f"Converting {checkpoint.name} to {quant}", total)
         (scratch / "model.gguf").replace(target)

@@ -9,10 +9,15 @@ from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+from safetensors.numpy import save_file
+
 from layaway.shared.errors import FailedPrecondition
 from layaway.worker.models.conversion.checkpoint import Tensor
 
 _SUFFIXES = (".json", ".jinja", ".model", ".tiktoken", ".txt")
+_HEAD_SHARD = "model-head.safetensors"
 _IN_SUBFOLDERS = ("additional_chat_templates/*.jinja", "*_Pooling/config.json")
 
 
@@ -41,9 +46,26 @@ def stage(checkpoint: Path, tensors: Mapping[str, Tensor], copy: Path) -> None:
 
     # The index is ours, since the converter would follow the checkpoint's to any path.
     shard_of = {name: f"{tensor.file.stem}.safetensors" for name, tensor in tensors.items()}
+    if head := _bert_head(tensors):
+        save_file(head, copy / _HEAD_SHARD)
+        shard_of |= dict.fromkeys(head, _HEAD_SHARD)
     (copy / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shard_of}))
     for shard in {tensor.file for tensor in tensors.values()}:
         (copy / f"{shard.stem}.safetensors").symlink_to(shard.absolute())
+
+
+def _bert_head(tensors: Mapping[str, Tensor]) -> dict[str, NDArray[np.float32]]:
+    """A BERT reranker's scores pass through its pooler, which the converter drops.
+
+    RoBERTa has the same layer under another name, and under that name the converter keeps it.
+    """
+    if not {"bert.pooler.dense.weight", "classifier.weight"} <= tensors.keys():
+        return {}
+    return {
+        name.replace("bert.pooler.", "classifier."): tensor.values()
+        for name, tensor in tensors.items()
+        if name.startswith("bert.pooler.dense.")
+    }
 
 
 def _without_auto_map(file: Path) -> bytes:
