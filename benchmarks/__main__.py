@@ -11,6 +11,7 @@ NAMES = (
     *("throughput", "prefixes", "restore", "decoding", "tools", "workload", "startup", "sampler"),
     *("bursts", "moves", "predictions"),
     "upstreams",
+    *("retrieval", "images"),
     *("placement", "classes", "simulation", "relay", "faults", "scale", "scorer", "entropy"),
 )
 

@@ -142,6 +142,8 @@ class Peer:
             "keep_idle": keep_idle,
             "slot_folder": f"{self._folder.name}/",
             "embedding": False,
+            "projector": "",
+            "pooling": None,
         } | overrides
         self.url = f"http://127.0.0.1:{self.port}"
 

@@ -182,8 +182,8 @@ def test_embeddings_are_the_same_in_base64_floats_and_grpc(sdk, grpc_client):
     ):
         assert [each.embedding for each in reply.data] == [pytest.approx(v) for v in expected]
     assert sdk.embeddings.create(model="owner/tiny", input=[5, 6, 7]).usage.prompt_tokens == 3
-    with pytest.raises(openai.BadRequestError, match="dimensions is 3"):
-        sdk.embeddings.create(**ask, dimensions=3)
+    with pytest.raises(openai.BadRequestError, match="dimensions is 3000"):
+        sdk.embeddings.create(**ask, dimensions=3000)
     with pytest.raises(openai.BadRequestError):
         sdk.embeddings.create(model="small", input="it can't embed")
 

@@ -24,6 +24,7 @@ def models(tmp_path_factory):
         for name, (source, projector) in files.items()
     }
     seeing["hybrid"]["chat_template"] = ggufs.THINKING_TEMPLATE
+    seeing["tight"] = seeing["mrope"] | {"ctx": 512, "kv_tokens": 512}
     return {"blind": scripted(), **seeing}
 
 

@@ -119,6 +119,17 @@ def test_requests_at_once_with_penalties_and_drafts_are_each_exact(seer, models,
         assert_exact(seer, models, each, answer.logprobs[-1], answer.result.ids[:-1])
 
 
+def test_replies_that_are_preempted_go_on_from_their_images(seer, models, salt):
+    images = [noise(seed, (96, 64)) for seed in range(3)]
+    asked = [request("tight", ("user", it), max_tokens=250, cache_salt=salt) for it in images]
+    calls = [seer.stub.GenerateOnce.future(each, timeout=60) for each in asked]
+    for each, call in zip(asked, calls, strict=True):
+        answer = call.result()
+        assert_exact(seer, models, each, answer.logprobs[-1], answer.result.ids[:-1])
+    assert seer.metric("layaway_worker_preemptions_total", model="tight")
+    assert seer.metric("layaway_worker_encoded_images_total", model="tight") == 3
+
+
 @EACH_MODEL
 def test_saved_state_with_an_image_is_loaded_or_else_rebuilt_up_to_it(seer, models, model, salt):
     turns = [SYSTEM, ("user", WIDE, "What is it?")]

@@ -165,3 +165,18 @@ def test_an_unusable_projector_is_an_error_only_if_it_was_asked_for(publish, cap
     assert "will read only text" in caplog.text
     with pytest.raises(FailedPrecondition, match="is not a projector for images"):
         fetch_projector("acme/tiny-GGUF", model)
+
+
+def test_a_refresh_takes_the_projector_of_the_latest_commit(hub, tmp_path):
+    def publish(seed):
+        files = {
+            "tiny-Q4_K_M.gguf": ggufs.write_llama(tmp_path / "model.gguf", seed),
+            "mmproj-F16.gguf": write_qwen_projector(tmp_path / "mmproj.gguf", seed),
+        }
+        hub.publish("acme/seer", files)
+
+    publish(0)
+    first = fetch_projector(None, fetch("acme/seer"))
+    publish(1)
+    model = fetch("acme/seer", refresh=True)
+    assert fetch_projector(None, model, refresh=True).fingerprint != first.fingerprint

@@ -46,10 +46,12 @@ class Bare:
         shape = (len(tokens), llama_cpp.llama_vocab_n_tokens(self.vocab))
         return np.ctypeslib.as_array(llama_cpp.llama_get_logits(self.context), shape).copy()
 
-    def embedding(self, tokens):
+    def embedding(self, tokens, width=None):
         self._decode(tokens)
         pooled = llama_cpp.llama_get_embeddings_seq(self.context, 0)
-        return np.ctypeslib.as_array(pooled, (llama_cpp.llama_model_n_embd(self.model),)).copy()
+        return np.ctypeslib.as_array(
+            pooled, (width or llama_cpp.llama_model_n_embd(self.model),)
+        ).copy()
 
     def _decode(self, tokens):
         if memory := llama_cpp.llama_get_memory(self.context):

@@ -58,6 +58,7 @@ CHANNEL_TEMPLATE = (
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n[thought]\\n[/]' }}{% endif %}"
 )
 """Like Gemma 4's, it opens a reply with an empty thought, which no earlier turn has."""
+RERANK_TEMPLATE = "<|im_start|>user\nQuery: {query}\nDocument: {document}<|im_end|>\n"
 
 # Heads of 64 suit flash attention on every device, and quantized KV types.
 WIDTH, KV_HEADS, HEAD_WIDTH, INNER, LAYERS = 128, 1, 64, 128, 2
@@ -164,9 +165,13 @@ def write_delta_net(
     return model.write(path, metadata)
 
 
-def write_sliding_window(path, seed=0, context=2048, window=16):
-    """Gemma 3: a layer that sees the last `window` tokens, then one that sees them all."""
-    model = _Model("gemma3", seed, context)
+def write_sliding_window(path, seed=0, context=2048, window=16, embedder=False):
+    """Gemma 3: a layer that sees the last `window` tokens, then one that sees them all.
+
+    As an `embedder` it is EmbeddingGemma, an encoder whose header doesn't say so.
+    """
+    model = _Model("gemma-embedding" if embedder else "gemma3", seed, context)
+    model.settings({"pooling_type": int(gguf.PoolingType.MEAN) if embedder else None})
     model.settings({"attention.sliding_window": window, "attention.sliding_window_pattern": 2})
     # Gemma multiplies its embeddings by the square root of their width.
     model.tensors["token_embd.weight"] /= 16
@@ -181,8 +186,24 @@ def write_sliding_window(path, seed=0, context=2048, window=16):
     return model.write(path)
 
 
+def write_causal_reranker(path, seed=0, context=512):
+    """Qwen3-Reranker: a language model with a template for pairs, and a head for yes and no."""
+    model = _Model("qwen3", seed, context)
+    model.settings({"pooling_type": int(gguf.PoolingType.RANK)})
+    model.settings({"classifier.output_labels": ["yes", "no"]})
+    model.metadata["tokenizer.chat_template.rerank"] = RERANK_TEMPLATE
+    for layer in range(LAYERS):
+        model.attention(layer)
+        model.feed_forward(layer)
+        for name in ("attn_q_norm", "attn_k_norm"):
+            model.norm(f"blk.{layer}.{name}", HEAD_WIDTH)
+    model.head()
+    model.matrix("cls.output", 2, WIDTH)
+    return model.write(path)
+
+
 def write_encoder(path, seed=0, context=512, pooling=gguf.PoolingType.CLS):
-    """BERT: embeddings only, pooled its own way."""
+    """BERT: embeddings only, pooled its own way. With no `pooling` it is a reranker."""
     model = _Model("bert", seed, context)
     model.metadata["tokenizer.ggml.token_type_count"] = 2
     del model.metadata["tokenizer.chat_template"]
@@ -190,9 +211,12 @@ def write_encoder(path, seed=0, context=512, pooling=gguf.PoolingType.CLS):
         {
             "attention.causal": False,
             "attention.layer_norm_epsilon": 1e-5,
-            "pooling_type": int(pooling),
+            "pooling_type": pooling and int(pooling),
         }
     )
+    if pooling is None:
+        model.matrix("cls", WIDTH, WIDTH)
+        model.matrix("cls.output", 1, WIDTH)
     model.random("token_types.weight", (2, WIDTH))
     model.random("position_embd.weight", (context, WIDTH))
     norms = ["token_embd_norm"]

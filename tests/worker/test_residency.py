@@ -146,7 +146,7 @@ def test_an_encoder_embeds_with_its_own_pooling_and_does_not_generate(worker):
     ids = [1, *range(40, 240)]
     request = pb.EmbedRequest(model="encoder", inputs=[{"token_ids": ids}] * 2, activate=True)
     first, second = worker.stub.Embed(request).embeddings
-    assert first == second
+    assert first.values == pytest.approx(second.values, abs=1e-4)
     with Bare(worker.folder / "encoder.gguf", embeddings=True) as bare:
         expected = bare.embedding(ids)
     assert np.dot(first.values, expected / np.linalg.norm(expected)) == pytest.approx(1, abs=1e-3)

@@ -96,10 +96,25 @@ class AsyncClient:
         model: str = "",
         device: str = "",
         truncate: bool = False,
+        dimensions: int = 0,
     ) -> list[list[float]]:
-        request = requests.embed_request(texts, model, device, truncate)
+        request = requests.embed_request(texts, model, device, truncate, dimensions)
         answer = await self._call(self._stub.Embed, request)
         return [list(embedding.values) for embedding in answer.embeddings]
+
+    async def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        *,
+        model: str = "",
+        device: str = "",
+        truncate: bool = False,
+        top_n: int = 0,
+    ) -> list[pb.RankedDocument]:
+        request = requests.rerank_request(query, documents, model, device, truncate, top_n)
+        answer = await self._call(self._stub.Rerank, request)
+        return list(answer.results)
 
     async def evaluate_logprobs(
         self,

@@ -99,11 +99,27 @@ class Client:
         model: str = "",
         device: str = "",
         truncate: bool = False,
+        dimensions: int = 0,
     ) -> list[list[float]]:
         """A vector of length 1 for each text."""
-        request = requests.embed_request(texts, model, device, truncate)
+        request = requests.embed_request(texts, model, device, truncate, dimensions)
         answer = self._call(self._stub.Embed, request)
         return [list(embedding.values) for embedding in answer.embeddings]
+
+    def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        *,
+        model: str = "",
+        device: str = "",
+        truncate: bool = False,
+        top_n: int = 0,
+    ) -> list[pb.RankedDocument]:
+        """The `index` and `score` of each document, best first."""
+        request = requests.rerank_request(query, documents, model, device, truncate, top_n)
+        answer = self._call(self._stub.Rerank, request)
+        return list(answer.results)
 
     def evaluate_logprobs(
         self,

@@ -168,10 +168,27 @@ def batch_request(inputs: Iterable[Input], **options: Unpack[Options]) -> pb.Gen
 
 
 def embed_request(
-    texts: str | Sequence[Text], model: str, device: str, truncate: bool
+    texts: str | Sequence[Text], model: str, device: str, truncate: bool, dimensions: int
 ) -> pb.EmbedRequest:
     inputs = [_input(text) for text in ([texts] if isinstance(texts, str) else texts)]
-    return pb.EmbedRequest(model=model, inputs=inputs, device=device, truncate=truncate)
+    with _naming("dimensions"):
+        return pb.EmbedRequest(
+            model=model, inputs=inputs, device=device, truncate=truncate, dimensions=dimensions
+        )
+
+
+def rerank_request(
+    query: str, documents: Sequence[str], model: str, device: str, truncate: bool, top_n: int
+) -> pb.RerankRequest:
+    request = pb.RerankRequest(model=model, device=device, truncate=truncate)
+    with _naming("query"):
+        request.query = replace_surrogates(query)
+    with _naming("documents"):
+        each = [documents] if isinstance(documents, str) else documents
+        request.documents.extend(map(replace_surrogates, each))
+    with _naming("top_n"):
+        request.top_n = top_n
+    return request
 
 
 def evaluate_request(

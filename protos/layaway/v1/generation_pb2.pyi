@@ -1858,7 +1858,7 @@ class EmbedRequest(_message.Message):
     TRUNCATE_FIELD_NUMBER: _builtins.int
     DIMENSIONS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
-    """The model's name. Default: the first."""
+    """The model's name. Default: the router's embedding_model, or else the first that can embed."""
     device: _builtins.str
     """Runs only on this device or worker. Default: any."""
     activate: _builtins.bool

@@ -83,6 +83,11 @@ class RouterServiceStub:
                 request_serializer=layaway_dot_v1_dot_generation__pb2.EmbedRequest.SerializeToString,
                 response_deserializer=layaway_dot_v1_dot_generation__pb2.EmbedResponse.FromString,
                 _registered_method=True)
+        self.Rerank = channel.unary_unary(
+                '/layaway.v1.RouterService/Rerank',
+                request_serializer=layaway_dot_v1_dot_generation__pb2.RerankRequest.SerializeToString,
+                response_deserializer=layaway_dot_v1_dot_generation__pb2.RerankResponse.FromString,
+                _registered_method=True)
         self.SaveState = channel.unary_stream(
                 '/layaway.v1.RouterService/SaveState',
                 request_serializer=layaway_dot_v1_dot_generation__pb2.SaveStateRequest.SerializeToString,
@@ -222,7 +227,14 @@ class RouterServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Embed(self, request, context):
-        """Texts to vectors.
+        """Texts to vectors. A large request is spread over the workers that have the model.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Rerank(self, request, context):
+        """Scores documents against a query, and is spread in the same way.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -382,6 +394,11 @@ def add_RouterServiceServicer_to_server(servicer, server):
                     servicer.Embed,
                     request_deserializer=layaway_dot_v1_dot_generation__pb2.EmbedRequest.FromString,
                     response_serializer=layaway_dot_v1_dot_generation__pb2.EmbedResponse.SerializeToString,
+            ),
+            'Rerank': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rerank,
+                    request_deserializer=layaway_dot_v1_dot_generation__pb2.RerankRequest.FromString,
+                    response_serializer=layaway_dot_v1_dot_generation__pb2.RerankResponse.SerializeToString,
             ),
             'SaveState': grpc.unary_stream_rpc_method_handler(
                     servicer.SaveState,
@@ -704,6 +721,33 @@ class RouterService:
             '/layaway.v1.RouterService/Embed',
             layaway_dot_v1_dot_generation__pb2.EmbedRequest.SerializeToString,
             layaway_dot_v1_dot_generation__pb2.EmbedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rerank(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/layaway.v1.RouterService/Rerank',
+            layaway_dot_v1_dot_generation__pb2.RerankRequest.SerializeToString,
+            layaway_dot_v1_dot_generation__pb2.RerankResponse.FromString,
             options,
             channel_credentials,
             insecure,

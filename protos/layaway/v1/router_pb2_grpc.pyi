@@ -54,7 +54,9 @@ class RouterServiceStub:
     EvaluateLogprobs: _grpc.UnaryUnaryMultiCallable[_generation_pb2.EvaluateLogprobsRequest, _generation_pb2.EvaluateLogprobsResponse]
     """The log probabilities and perplexity of a text."""
     Embed: _grpc.UnaryUnaryMultiCallable[_generation_pb2.EmbedRequest, _generation_pb2.EmbedResponse]
-    """Texts to vectors."""
+    """Texts to vectors. A large request is spread over the workers that have the model."""
+    Rerank: _grpc.UnaryUnaryMultiCallable[_generation_pb2.RerankRequest, _generation_pb2.RerankResponse]
+    """Scores documents against a query, and is spread in the same way."""
     SaveState: _grpc.UnaryStreamMultiCallable[_generation_pb2.SaveStateRequest, _generation_pb2.StateChunk]
     """Streams a session's state out, from whichever worker holds its latest turn."""
     RestoreState: _grpc.StreamUnaryMultiCallable[_generation_pb2.RestoreStateRequest, _generation_pb2.RestoreStateResponse]
@@ -114,7 +116,9 @@ class RouterServiceAsyncStub(RouterServiceStub):
     EvaluateLogprobs: _aio.UnaryUnaryMultiCallable[_generation_pb2.EvaluateLogprobsRequest, _generation_pb2.EvaluateLogprobsResponse]  # type: ignore[assignment]
     """The log probabilities and perplexity of a text."""
     Embed: _aio.UnaryUnaryMultiCallable[_generation_pb2.EmbedRequest, _generation_pb2.EmbedResponse]  # type: ignore[assignment]
-    """Texts to vectors."""
+    """Texts to vectors. A large request is spread over the workers that have the model."""
+    Rerank: _aio.UnaryUnaryMultiCallable[_generation_pb2.RerankRequest, _generation_pb2.RerankResponse]  # type: ignore[assignment]
+    """Scores documents against a query, and is spread in the same way."""
     SaveState: _aio.UnaryStreamMultiCallable[_generation_pb2.SaveStateRequest, _generation_pb2.StateChunk]  # type: ignore[assignment]
     """Streams a session's state out, from whichever worker holds its latest turn."""
     RestoreState: _aio.StreamUnaryMultiCallable[_generation_pb2.RestoreStateRequest, _generation_pb2.RestoreStateResponse]  # type: ignore[assignment]
@@ -225,7 +229,15 @@ class RouterServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _generation_pb2.EmbedRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_generation_pb2.EmbedResponse, _abc.Awaitable[_generation_pb2.EmbedResponse]]:
-        """Texts to vectors."""
+        """Texts to vectors. A large request is spread over the workers that have the model."""
+
+    @_abc_1.abstractmethod
+    def Rerank(
+        self,
+        request: _generation_pb2.RerankRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_generation_pb2.RerankResponse, _abc.Awaitable[_generation_pb2.RerankResponse]]:
+        """Scores documents against a query, and is spread in the same way."""
 
     @_abc_1.abstractmethod
     def SaveState(

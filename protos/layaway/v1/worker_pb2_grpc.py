@@ -121,6 +121,11 @@ class WorkerServiceStub:
                 request_serializer=layaway_dot_v1_dot_generation__pb2.EmbedRequest.SerializeToString,
                 response_deserializer=layaway_dot_v1_dot_generation__pb2.EmbedResponse.FromString,
                 _registered_method=True)
+        self.Rerank = channel.unary_unary(
+                '/layaway.v1.WorkerService/Rerank',
+                request_serializer=layaway_dot_v1_dot_generation__pb2.RerankRequest.SerializeToString,
+                response_deserializer=layaway_dot_v1_dot_generation__pb2.RerankResponse.FromString,
+                _registered_method=True)
         self.SaveState = channel.unary_stream(
                 '/layaway.v1.WorkerService/SaveState',
                 request_serializer=layaway_dot_v1_dot_generation__pb2.SaveStateRequest.SerializeToString,
@@ -277,6 +282,13 @@ class WorkerServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Rerank(self, request, context):
+        """Scores documents against a query.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def SaveState(self, request, context):
         """Streams a conversation's state out.
         """
@@ -407,6 +419,11 @@ def add_WorkerServiceServicer_to_server(servicer, server):
                     servicer.Embed,
                     request_deserializer=layaway_dot_v1_dot_generation__pb2.EmbedRequest.FromString,
                     response_serializer=layaway_dot_v1_dot_generation__pb2.EmbedResponse.SerializeToString,
+            ),
+            'Rerank': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rerank,
+                    request_deserializer=layaway_dot_v1_dot_generation__pb2.RerankRequest.FromString,
+                    response_serializer=layaway_dot_v1_dot_generation__pb2.RerankResponse.SerializeToString,
             ),
             'SaveState': grpc.unary_stream_rpc_method_handler(
                     servicer.SaveState,
@@ -899,6 +916,33 @@ class WorkerService:
             '/layaway.v1.WorkerService/Embed',
             layaway_dot_v1_dot_generation__pb2.EmbedRequest.SerializeToString,
             layaway_dot_v1_dot_generation__pb2.EmbedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rerank(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/layaway.v1.WorkerService/Rerank',
+            layaway_dot_v1_dot_generation__pb2.RerankRequest.SerializeToString,
+            layaway_dot_v1_dot_generation__pb2.RerankResponse.FromString,
             options,
             channel_credentials,
             insecure,

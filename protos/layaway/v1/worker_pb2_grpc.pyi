@@ -70,6 +70,8 @@ class WorkerServiceStub:
     """The log probabilities and perplexity of a text."""
     Embed: _grpc.UnaryUnaryMultiCallable[_generation_pb2.EmbedRequest, _generation_pb2.EmbedResponse]
     """Texts to vectors."""
+    Rerank: _grpc.UnaryUnaryMultiCallable[_generation_pb2.RerankRequest, _generation_pb2.RerankResponse]
+    """Scores documents against a query."""
     SaveState: _grpc.UnaryStreamMultiCallable[_generation_pb2.SaveStateRequest, _generation_pb2.StateChunk]
     """Streams a conversation's state out."""
     RestoreState: _grpc.StreamUnaryMultiCallable[_generation_pb2.RestoreStateRequest, _generation_pb2.RestoreStateResponse]
@@ -126,6 +128,8 @@ class WorkerServiceAsyncStub(WorkerServiceStub):
     """The log probabilities and perplexity of a text."""
     Embed: _aio.UnaryUnaryMultiCallable[_generation_pb2.EmbedRequest, _generation_pb2.EmbedResponse]  # type: ignore[assignment]
     """Texts to vectors."""
+    Rerank: _aio.UnaryUnaryMultiCallable[_generation_pb2.RerankRequest, _generation_pb2.RerankResponse]  # type: ignore[assignment]
+    """Scores documents against a query."""
     SaveState: _aio.UnaryStreamMultiCallable[_generation_pb2.SaveStateRequest, _generation_pb2.StateChunk]  # type: ignore[assignment]
     """Streams a conversation's state out."""
     RestoreState: _aio.StreamUnaryMultiCallable[_generation_pb2.RestoreStateRequest, _generation_pb2.RestoreStateResponse]  # type: ignore[assignment]
@@ -281,6 +285,14 @@ class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_generation_pb2.EmbedResponse, _abc.Awaitable[_generation_pb2.EmbedResponse]]:
         """Texts to vectors."""
+
+    @_abc_1.abstractmethod
+    def Rerank(
+        self,
+        request: _generation_pb2.RerankRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_generation_pb2.RerankResponse, _abc.Awaitable[_generation_pb2.RerankResponse]]:
+        """Scores documents against a query."""
 
     @_abc_1.abstractmethod
     def SaveState(

@@ -63,8 +63,13 @@ _CONTEXT_ADVICE: dict[str | None, str] = {
 class TooLong(InvalidArgument):
     """The input doesn't fit this context. A worker with a larger one may take it."""
 
-    def __init__(self, tokens: int, context: int, limit: str | None = None) -> None:
-        super().__init__(f"the prompt has {tokens} tokens, too many for the context of {context}")
+    def __init__(
+        self, tokens: int, context: int, limit: str | None = None, index: int | None = None
+    ) -> None:
+        subject = "the prompt" if index is None else f"input {index}"
+        super().__init__(f"{subject} has {tokens} tokens, too many for the context of {context}")
+        self.index = index
+        """Which of a request's inputs or documents it is, counted from 0."""
         self.tokens = tokens
         self.context = context
         self.limit = limit
@@ -76,11 +81,13 @@ class TooLong(InvalidArgument):
     @property
     def advice(self) -> str:
         """The end of the message: which limit was met, and how to raise it."""
-        return _CONTEXT_ADVICE.get(self.limit, "")
+        cutting = "" if self.index is None else "; truncate would cut it"
+        return _CONTEXT_ADVICE.get(self.limit, "") + cutting
 
     @property
     def details(self) -> dict[str, str]:
         sizes = {"x-layaway-tokens": str(self.tokens), "x-layaway-context": str(self.context)}
+        sizes |= {} if self.index is None else {"x-layaway-input": str(self.index)}
         return sizes | ({"x-layaway-context-limit": str(self.limit)} if self.limit else {})
 
 

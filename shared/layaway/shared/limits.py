@@ -26,6 +26,7 @@ TEMPLATE_KWARGS_BYTES = 256 << 10
 UNENFORCED_KEYWORDS = 1024
 BATCH_REQUESTS = 128
 EMBED_INPUTS = 2048
+MAX_QUERY_CHARACTERS = 1 << 14
 MAX_IMAGES = 128
 MAX_IMAGE_BYTES = 10 << 20
 MAX_IMAGE_PIXELS = 52_000_000
@@ -95,6 +96,29 @@ def check_images(messages: Sequence[pb.Message]) -> None:
             if not image.skippable:
                 field = f"messages[{at}].images[{number}]"
                 check_size(field, len(image.data), MAX_IMAGE_BYTES, "bytes")
+
+
+def check_embed(request: pb.EmbedRequest) -> None:
+    _check_corpus("inputs", len(request.inputs))
+    for at, given in enumerate(request.inputs):
+        if bool(text := given.text) == bool(given.token_ids):
+            raise InvalidArgument(f"inputs[{at}]: set exactly one of text and token_ids")
+        check_size(f"inputs[{at}].text", len(text), TOKENIZE_CHARACTERS, "characters")
+
+
+def check_rerank(request: pb.RerankRequest) -> None:
+    _check_corpus("documents", len(request.documents))
+    if not request.query:
+        raise InvalidArgument("query is empty")
+    check_size("query", len(request.query), MAX_QUERY_CHARACTERS, "characters")
+    for at, document in enumerate(request.documents):
+        check_size(f"documents[{at}]", len(document), TOKENIZE_CHARACTERS, "characters")
+
+
+def _check_corpus(field: str, count: int) -> None:
+    if not count:
+        raise InvalidArgument(f"{field} is empty; give at least one")
+    check_size(field, count, EMBED_INPUTS, "entries")
 
 
 def _check_params(params: pb.Params) -> None:

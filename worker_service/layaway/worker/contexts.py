@@ -1,13 +1,15 @@
 """Tells the router of `layaway serve` its models' context lengths, without starting a worker.
 
 It reads the settings as JSON on standard input, and prints each model's longest context on any of
-their devices. It leaves out a model that it can't read, and those of other backends than ours.
+their devices, and its capabilities. It leaves out a model that it can't read, and those of other
+backends than ours.
 """
 
 import json
 import os
 import sys
 from contextlib import suppress
+from typing import Any
 
 from layaway.shared.errors import LayawayError
 from layaway.shared.settings import Settings
@@ -16,8 +18,8 @@ from layaway.worker.devices import find_device
 from layaway.worker.residency.budgets import MemoryBudget
 
 
-def read_contexts(settings: Settings) -> dict[str, int]:
-    contexts: dict[str, int] = {}
+def read_contexts(settings: Settings) -> dict[str, Any]:
+    contexts: dict[str, Any] = {}
     for device in map(find_device, settings.devices):
         budget = MemoryBudget(device, settings)
         for name in settings.models:
@@ -25,7 +27,10 @@ def read_contexts(settings: Settings) -> dict[str, int]:
             if model.backend == "llama" and model.runs_on(device.name):
                 with suppress(LayawayError):
                     facts = budget.fit_context(open_backend(model, device).inspect(), model)
-                    contexts[name] = max(contexts.get(name, 0), facts.context)
+                    if facts.context > contexts.get(name, {}).get("context", 0):
+                        held = sorted(facts.capabilities, key=lambda each: each.value)
+                        names = [f"CAPABILITY_{each.name}" for each in held]
+                        contexts[name] = {"context": facts.context, "capabilities": names}
     return contexts
 
 

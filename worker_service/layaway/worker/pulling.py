@@ -13,7 +13,7 @@ from layaway.shared.settings import Settings
 from layaway.shared.settings.models import ModelSettings
 from layaway.worker.backends.registry import open_backend
 from layaway.worker.devices import find_device
-from layaway.worker.models import fetch, progress
+from layaway.worker.models import fetch, fetch_projector, progress
 from layaway.worker.models.header import split_parts
 
 
@@ -37,11 +37,11 @@ def _pull(settings: Settings, parent: Parent) -> None:
 def _fetch_files(model: ModelSettings, refresh: bool) -> dict[str, Path]:
     """Each GGUF, by the setting that names it."""
     sources = {"source": model.source, "draft": model.draft}
-    return {
-        setting: fetch(source, model.given_quant, refresh=refresh).path
-        for setting, source in sources.items()
-        if source
-    }
+    quant = model.given_quant
+    files = {key: fetch(each, quant, refresh=refresh) for key, each in sources.items() if each}
+    if projector := fetch_projector(model.projector, files["source"], quant, refresh=refresh):
+        files["projector"] = projector
+    return {setting: file.path for setting, file in files.items()}
 
 
 if __name__ == "__main__":

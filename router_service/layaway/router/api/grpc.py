@@ -21,6 +21,7 @@ class RouterServicer:
         self.DescribeModel = _for_caller(gateway.describe_model)
         self.EvaluateLogprobs = _for_caller(gateway.evaluate_logprobs)
         self.Embed = _for_caller(self._embed)
+        self.Rerank = _for_caller(self._rerank)
         self.SaveState = _for_caller(gateway.sessions.save)
         self.RestoreState = _for_caller(gateway.restore_state)
         self.ClearState = _for_caller(gateway.sessions.clear)
@@ -38,7 +39,11 @@ class RouterServicer:
         self.Reload = _for_caller(gateway.administration.reload)
 
     async def _embed(self, request: pb.EmbedRequest, caller: Caller) -> pb.EmbedResponse:
-        response, _ = await self._gateway.embed(request, caller)
+        response, _ = await self._gateway.corpus.embed(request, caller)
+        return response
+
+    async def _rerank(self, request: pb.RerankRequest, caller: Caller) -> pb.RerankResponse:
+        response, _ = await self._gateway.corpus.rerank(request, caller)
         return response
 
 

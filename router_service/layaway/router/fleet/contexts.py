@@ -1,4 +1,4 @@
-"""The context lengths of models whose local workers have yet to start."""
+"""The context lengths and capabilities of models whose local workers have yet to start."""
 
 import asyncio
 import json
@@ -6,6 +6,7 @@ import logging
 import subprocess
 import sys
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from layaway.shared.settings import Settings
 
@@ -19,7 +20,7 @@ class ColdContexts:
 
     def __init__(self, settings: Settings, devices: Sequence[str]) -> None:
         self._settings = settings.model_copy(update={"devices": list(devices)})
-        self._known: dict[str, int] = {}
+        self._known: dict[str, Any] = {}
         self._lock = asyncio.Lock()
 
     def reconfigure(self, settings: Settings) -> None:
@@ -28,8 +29,8 @@ class ColdContexts:
         for name in [each for each in self._known if settings.models.get(each) != before.get(each)]:
             del self._known[name]
 
-    async def read(self, names: Iterable[str]) -> dict[str, int]:
-        """A model that can't be read has 0, or no entry."""
+    async def read(self, names: Iterable[str]) -> dict[str, Any]:
+        """Fields of each model's `ModelSummary`. One that can't be read has none."""
         async with self._lock:
             unread = {
                 name: model
@@ -40,11 +41,12 @@ class ColdContexts:
             }
             if unread and self._settings.devices:
                 settings = self._settings.model_copy(update={"models": unread})
-                self._known |= dict.fromkeys(unread, 0) | await asyncio.to_thread(_ask, settings)
+                read = await asyncio.to_thread(_ask, settings)
+                self._known |= {name: read.get(name, {}) for name in unread}
             return self._known
 
 
-def _ask(settings: Settings) -> dict[str, int]:
+def _ask(settings: Settings) -> dict[str, Any]:
     try:
         answer = subprocess.run(
             [sys.executable, "-P", "-m", "layaway.worker.contexts"],
@@ -56,5 +58,5 @@ def _ask(settings: Settings) -> dict[str, int]:
     except (OSError, subprocess.SubprocessError) as error:
         log.warning("can't read the context lengths of cold models: %s", error)
         return {}
-    contexts: dict[str, int] = json.loads(answer.stdout.splitlines()[-1])
+    contexts: dict[str, Any] = json.loads(answer.stdout.splitlines()[-1])
     return contexts

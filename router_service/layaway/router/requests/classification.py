@@ -50,6 +50,8 @@ class RequestClassifier:
     async def classify(self, request: AnyRequest, explain: bool = False) -> None:
         """With `explain`, the class is found even where it can change nothing."""
         request.model = "" if request.model == "auto" else self._fleet.resolve(request.model)
+        if "embeddings" in request.needs:
+            request.model = request.model or self._settings.embedding_model or ""
         request.model_is_open = not request.model
         if not isinstance(request, GenerationRequest):
             await self._choose_model(request)

@@ -14,6 +14,7 @@ from layaway.router.requests.accounts import Accounts
 from layaway.router.requests.administration import Administration
 from layaway.router.requests.classification import RequestClassifier
 from layaway.router.requests.client_request import UnaryRequest, UploadRequest
+from layaway.router.requests.corpus import CorpusCalls, estimate_tokens
 from layaway.router.requests.generation import GenerationRequest
 from layaway.router.requests.loop import RequestLoop
 from layaway.router.requests.operations import Operations
@@ -67,6 +68,7 @@ class Gateway:
             self.accounts,
             settings.worker_wait,
         )
+        self.corpus = CorpusCalls(fleet, self._loop)
 
     def generate(self, request: pb.GenerateRequest, caller: Caller) -> Events:
         """Closing it cancels the reply. A route comes at once, and again if the request moves."""
@@ -115,17 +117,12 @@ class Gateway:
     async def evaluate_logprobs(
         self, request: pb.EvaluateLogprobsRequest, caller: Caller
     ) -> pb.EvaluateLogprobsResponse:
-        tokens = _estimate(request) + len(request.prompt) // CHARACTERS_PER_TOKEN
-        response, _ = await self._prefill("EvaluateLogprobs", request, tokens, "logprobs", caller)
-        return cast(pb.EvaluateLogprobsResponse, response)
-
-    async def embed(self, request: pb.EmbedRequest, caller: Caller) -> tuple[pb.EmbedResponse, str]:
-        """Also returns the worker's name."""
-        if not request.inputs:
-            raise InvalidArgument("inputs is empty; give at least one")
-        limits.check_size("inputs", len(request.inputs), limits.EMBED_INPUTS, "entries")
-        tokens = sum(map(_estimate, request.inputs))
-        return await self._prefill("Embed", request, tokens, "embeddings", caller)
+        tokens = estimate_tokens(request) + len(request.prompt) // CHARACTERS_PER_TOKEN
+        needs, device = frozenset({"logprobs"}), request.device
+        unary = UnaryRequest(
+            "EvaluateLogprobs", request, caller, needs=needs, device=device, prompt_tokens=tokens
+        )
+        return cast(pb.EvaluateLogprobsResponse, await self._loop.run(unary))
 
     async def restore_state(
         self, parts: AsyncIterator[pb.RestoreStateRequest], caller: Caller
@@ -138,9 +135,10 @@ class Gateway:
         self, request: router_pb2.ListModelsRequest, caller: Caller
     ) -> router_pb2.ListModelsResponse:
         models = summaries.model_summaries(self._fleet.workers)
-        cold = await self._fleet.cold_contexts.read(it.name for it in models if not it.context)
-        for model in models:
-            model.context = model.context or cold.get(model.name, 0)
+        unread = [model for model in models if not model.context]
+        cold = await self._fleet.cold_contexts.read(model.name for model in unread)
+        for model in unread:
+            model.MergeFrom(router_pb2.ModelSummary(**cold.get(model.name, {})))
         return router_pb2.ListModelsResponse(models=models)
 
     async def status(
@@ -163,20 +161,3 @@ class Gateway:
         """A call that needs only the tokenizer, and so never queues."""
         unary = UnaryRequest(rpc, request, caller, needs=frozenset({"tokenizer"}), needs_slot=False)
         return await self._loop.run(unary)
-
-    async def _prefill(
-        self,
-        rpc: str,
-        request: pb.EvaluateLogprobsRequest | pb.EmbedRequest,
-        tokens: int,
-        need: str,
-        caller: Caller,
-    ) -> tuple[Any, str]:
-        """A call that is all prefill. Returns the response and the worker's name."""
-        needs, device = frozenset({need}), request.device
-        unary = UnaryRequest(rpc, request, caller, needs=needs, device=device, prompt_tokens=tokens)
-        return await self._loop.run(unary), unary.worker_name
-
-
-def _estimate(given: pb.Input | pb.EvaluateLogprobsRequest) -> int:
-    return len(given.token_ids) + len(given.text) // CHARACTERS_PER_TOKEN

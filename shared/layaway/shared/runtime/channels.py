@@ -88,7 +88,8 @@ def error_from_rpc(error: grpc.RpcError) -> errors.LayawayError:
     details: dict[str, str] = dict(error.trailing_metadata() or ())  # type: ignore[arg-type]
     if "x-layaway-context" in details:
         sizes = int(details["x-layaway-tokens"]), int(details["x-layaway-context"])
-        return errors.TooLong(*sizes, details.get("x-layaway-context-limit"))
+        index = int(details["x-layaway-input"]) if "x-layaway-input" in details else None
+        return errors.TooLong(*sizes, details.get("x-layaway-context-limit"), index)
     if "grpc-retry-pushback-ms" in details:
         return errors.Overloaded(message, int(details["grpc-retry-pushback-ms"]) / 1000)
     if kind := _BY_REASON.get(details.get("x-layaway-reason", "")):

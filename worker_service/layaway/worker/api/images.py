@@ -1,4 +1,4 @@
-"""Opens the images of a request's messages, off the event loop."""
+"""Adds a request's images to the messages that were read from it, which have only their text."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,24 +16,33 @@ from layaway.worker.images import ImageFile
 async def with_images(
     messages: Sequence[Message], given: Sequence[pb.Message], sees: bool
 ) -> tuple[Message, ...]:
-    """Adds the images of the `given` messages to those that were read from them."""
-    completed = list(messages)
-    for at, message in enumerate(given):
-        if message.images:
-            content, images = join_content(await _parts(f"messages[{at}]", message, sees))
-            completed[at] = replace(messages[at], content=content, images=tuple(images))
+    """Opens one image at a time, off the event loop, so that a cancelled request stops costing."""
+    if not sees:
+        return with_notes(messages, given)
+    completed = []
+    for at, (message, source) in enumerate(zip(messages, given, strict=True)):
+        opened = [
+            await offload(partial(_open, f"messages[{at}].images[{number}]", image))
+            for number, image in enumerate(source.images)
+        ]
+        completed.append(_complete(message, source, opened))
     return tuple(completed)
 
 
-async def _parts(field: str, message: pb.Message, sees: bool) -> list[str | ImageFile]:
-    """One image at a time, so that a request that is cancelled stops costing."""
-    opened = [
-        await offload(partial(_open, f"{field}.images[{number}]", image))
-        if sees
-        else left_out_note("image", "this model reads only text")
-        for number, image in enumerate(message.images)
-    ]
-    return [part if isinstance(part, str) else opened.pop(0) for part in split_content(message)]
+def with_notes(messages: Sequence[Message], given: Sequence[pb.Message]) -> tuple[Message, ...]:
+    """For a model that can't see, and so is sent only images that are skippable."""
+    note = left_out_note("image", "this model reads only text")
+    pairs = zip(messages, given, strict=True)
+    return tuple(_complete(each, source, [note] * len(source.images)) for each, source in pairs)
+
+
+def _complete(message: Message, source: pb.Message, opened: Sequence[str | ImageFile]) -> Message:
+    if not opened:
+        return message
+    rest = iter(opened)
+    parts = (part if isinstance(part, str) else next(rest) for part in split_content(source))
+    content, images = join_content(parts)
+    return replace(message, content=content, images=tuple(images))
 
 
 def _open(field: str, image: pb.Image) -> str | ImageFile:

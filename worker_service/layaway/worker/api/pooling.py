@@ -1,15 +1,22 @@
-"""EvaluateLogprobs and Embed: the calls that run the model and generate nothing."""
+"""EvaluateLogprobs, Embed and Rerank: the calls that run the model and generate nothing."""
 
 import math
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from typing import cast
+
+import numpy as np
 
 from layaway.shared import limits
 from layaway.shared.errors import InvalidArgument, TooLong
-from layaway.shared.runtime.offload import offload
+from layaway.shared.ranking import best_first
+from layaway.shared.runtime.offload import offload, offload_if_large
 from layaway.v1 import generation_pb2 as pb
 from layaway.worker.api import wire
-from layaway.worker.backends.base import Capability, Vocabulary
-from layaway.worker.engine.pooling import EmbeddingJob, LogprobsJob
+from layaway.worker.backends.base import Capability, Rows, Vocabulary
+from layaway.worker.backends.pooling import PairVocabulary, PooledInput
+from layaway.worker.engine.engine import LlmEngine
+from layaway.worker.engine.pooling import EmbeddingJob, LogprobsJob, PoolingJob, packed
 from layaway.worker.reply.reply import TokenLogprob
 from layaway.worker.residency.model import TextProcessor
 from layaway.worker.sampling.logprobs import Logprob
@@ -44,26 +51,76 @@ async def evaluate_logprobs(
 
 async def embed(worker: Worker, request: pb.EmbedRequest) -> pb.EmbedResponse:
     model = worker.model(request.model)
-    if not request.inputs:
-        raise InvalidArgument("inputs is empty")
-    limits.check_size("inputs", len(request.inputs), limits.EMBED_INPUTS, "entries")
-    response = pb.EmbedResponse(model=model.name)
-    with worker.admit(model, request.device) as active:
-        await worker.require(model, Capability.EMBEDDINGS)
-        async with worker.residency.engine(model, request.activate) as (engine, processor):
+    limits.check_embed(request)
 
-            def read_all() -> list[list[int]]:
-                return [
-                    _tokens(processor.vocabulary, engine.facts.context, each, request.truncate)
-                    for each in request.inputs
-                ]
+    def read(vocabulary: Vocabulary, context: int, index: int) -> PooledInput:
+        return PooledInput(_tokens(vocabulary, context, request.inputs[index], request.truncate))
 
-            for ids in await offload(read_all):
-                job = EmbeddingJob(ids, engine.facts.pooling)
-                await worker.run(active, engine, job)
-                response.embeddings.add(values=job.vector)
-                response.prompt_tokens += len(ids)
+    rows, tokens = await _pool(worker, request, Capability.EMBEDDINGS, len(request.inputs), read)
+    response = pb.EmbedResponse(model=model.name, prompt_tokens=tokens)
+
+    def write() -> None:
+        for row in rows[:, : request.dimensions or None]:
+            response.embeddings.add(values=(row / (np.linalg.norm(row) or 1)).tolist())
+
+    await offload_if_large(rows.nbytes, write)
     return response
+
+
+async def rerank(worker: Worker, request: pb.RerankRequest) -> pb.RerankResponse:
+    model = worker.model(request.model)
+    limits.check_rerank(request)
+
+    def read(vocabulary: Vocabulary, context: int, index: int) -> PooledInput:
+        pair = cast(PairVocabulary, vocabulary).tokenize_pair(
+            request.query, request.documents[index]
+        )
+        room = context - len(pair.opening) - len(pair.closing)
+        if room <= 0:
+            raise InvalidArgument(f"the query leaves no room in the context of {context} tokens")
+        if len(pair.document) > room and not request.truncate:
+            raise TooLong(sum(map(len, pair)), context)
+        return PooledInput(pair.opening + pair.document[:room] + pair.closing, len(pair.opening))
+
+    rows, tokens = await _pool(worker, request, Capability.RERANKING, len(request.documents), read)
+    scores = enumerate(rows[:, 0].tolist())
+    results = (pb.RankedDocument(index=index, score=score) for index, score in scores)
+    return pb.RerankResponse(
+        model=model.name, prompt_tokens=tokens, results=best_first(results, request.top_n)
+    )
+
+
+async def _pool(
+    worker: Worker,
+    request: pb.EmbedRequest | pb.RerankRequest,
+    need: Capability,
+    count: int,
+    read: Callable[[Vocabulary, int, int], PooledInput],
+) -> tuple[Rows, int]:
+    """A row for each input, and their tokens in all. Every input is checked before any is run."""
+    model = worker.model(request.model)
+    with worker.admit(model, request.device) as active:
+        await worker.require(model, need)
+        async with worker.residency.engine(model, request.activate) as (engine, processor):
+            reader = partial(read, processor.vocabulary, engine.facts.context)
+            jobs = await offload(lambda: _jobs(engine, _read_all(reader, count)))
+            for job in jobs:
+                await worker.run(active, engine, job)
+    return np.concatenate([job.pooled for job in jobs]), sum(len(job.tokens) for job in jobs)
+
+
+def _read_all(read: Callable[[int], PooledInput], count: int) -> Iterator[PooledInput]:
+    for index in range(count):
+        try:
+            yield read(index)
+        except TooLong as error:
+            raise TooLong(error.tokens, error.context, index=index) from None
+
+
+def _jobs(engine: LlmEngine, inputs: Iterable[PooledInput]) -> list[PoolingJob | EmbeddingJob]:
+    if engine.geometry.pools:
+        return [*packed(inputs, engine.geometry)]
+    return [EmbeddingJob(each.tokens, engine.facts.pooling) for each in inputs]
 
 
 def _scored_tokens(

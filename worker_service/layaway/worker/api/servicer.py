@@ -31,6 +31,7 @@ class WorkerServicer:
         self.ApplyTemplate = self._rpc(tokenization.apply_template)
         self.EvaluateLogprobs = self._rpc(pooling.evaluate_logprobs)
         self.Embed = self._rpc(pooling.embed)
+        self.Rerank = self._rpc(pooling.rerank)
         self.SaveState = self._rpc(state.save_state)
         self.RestoreState = self._rpc(state.restore_state)
         self.ClearState = self._rpc(state.clear_state)

@@ -141,6 +141,8 @@ class Geometry:
     """If set, the context is a `ResizableContext` that may grow to this many cells."""
     cell_bytes: int = 0
     """The device memory that each further cell takes."""
+    pools: bool = False
+    """The context is a `PoolingContext`, which `backends/pooling.py` describes."""
     fit: Fit | None = None
 
 

@@ -16,11 +16,13 @@ from layaway.shared.errors import (
     Unavailable,
 )
 from layaway.worker.backends.base import Capability, Chunk, Context, Facts, Geometry, Rows
+from layaway.worker.backends.pooling import PoolingContext
 from layaway.worker.backends.vision import VisionContext
 from layaway.worker.engine.admission import Admission
 from layaway.worker.engine.drafts import Drafts
 from layaway.worker.engine.images import ImageSteps
 from layaway.worker.engine.job import EngineJob
+from layaway.worker.engine.pooling import PoolingJob
 from layaway.worker.engine.scheduler import ScheduledChunk, StepScheduler
 from layaway.worker.engine.speed import SpeedModel, StepShape
 from layaway.worker.engine.step_sizes import StepSizer
@@ -259,6 +261,9 @@ class LlmEngine:
         """Only text that is decoded shares its step with other jobs."""
         if self.images and first.tile:
             self.images.decode(first, len(chunks[0].tokens))
+            return _NO_ROWS
+        if isinstance(first, PoolingJob):
+            first.pooled = cast(PoolingContext, self._context).pool(first.inputs)
             return _NO_ROWS
         return self._context.embed(chunks[0]) if first.embeds else self._context.decode(chunks)
 

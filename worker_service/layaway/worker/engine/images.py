@@ -49,6 +49,7 @@ class ImageSteps:
         self._encoding: _Encoding | None = None
         self._kept = LRUCache[_TileKey, _KeptTile](_KEPT_BYTES, lambda kept: kept.rows.nbytes)
         self._pixels = ThreadPoolExecutor(1, "pixels")
+        self._pixels.submit(int)  # Started by the device's thread, it would share that one's core.
 
     def encode(self, running: Sequence[EngineJob]) -> bool:
         """False if there was nothing to do. A `LayawayError` concerns only `job`."""

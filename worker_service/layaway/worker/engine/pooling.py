@@ -1,10 +1,11 @@
-"""The jobs that generate nothing: a text's log probabilities, and its embedding."""
+"""The jobs that generate nothing: log probabilities, embeddings and a reranker's scores."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from layaway.worker.backends.base import Pooling, Rows
+from layaway.worker.backends.base import Geometry, Pooling, Rows
+from layaway.worker.backends.pooling import PooledInput
 from layaway.worker.engine.job import EngineJob
 from layaway.worker.sampling.logprobs import Logprob, logprob
 
@@ -23,7 +24,33 @@ class LogprobsJob(EngineJob):
         return 0
 
 
+class PoolingJob(EngineJob):
+    """As many whole inputs as share one step of a `PoolingContext`."""
+
+    def __init__(self, inputs: Sequence[PooledInput]) -> None:
+        tokens = [token for each in inputs for token in each.tokens]
+        super().__init__(tokens, outputs_from=len(tokens))
+        self.inputs = inputs
+        self.pooled: Rows = np.empty((0, 0), np.float32)
+
+
+def packed(inputs: Iterable[PooledInput], geometry: Geometry) -> Iterator[PoolingJob]:
+    """Fills each step with inputs, in their order."""
+    most = min(geometry.batch, geometry.cells)
+    group: list[PooledInput] = []
+    tokens = 0
+    for each in inputs:
+        if tokens + len(each.tokens) > most or len(group) == geometry.sequences:
+            yield PoolingJob(group)
+            group, tokens = [], 0
+        group.append(each)
+        tokens += len(each.tokens)
+    yield PoolingJob(group)
+
+
 class EmbeddingJob(EngineJob):
+    """One input to a model that has a KV cache, and so can read it in parts."""
+
     embeds = True
 
     def __init__(self, tokens: Sequence[int], pooling: Pooling) -> None:
@@ -32,9 +59,9 @@ class EmbeddingJob(EngineJob):
         self._pooled = np.zeros(1)
 
     @property
-    def vector(self) -> list[float]:
-        values: list[float] = (self._pooled / (np.linalg.norm(self._pooled) or 1)).tolist()
-        return values
+    def pooled(self) -> Rows:
+        """One row, as `PoolingJob` has for each of its inputs. A mean is left as a sum."""
+        return self._pooled[np.newaxis].astype(np.float32)
 
     def consume(self, rows: Rows, draft: Sequence[int]) -> int:
         if self._pooling is Pooling.MEAN:

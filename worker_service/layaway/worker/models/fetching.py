@@ -49,7 +49,12 @@ def fetch(
 
 
 def fetch_projector(
-    setting: str | None, model: ModelFile, quant: str | None = None, *, may_install: bool = False
+    setting: str | None,
+    model: ModelFile,
+    quant: str | None = None,
+    *,
+    may_install: bool = False,
+    refresh: bool = False,
 ) -> ModelFile | None:
     """The projector that `setting` names, or else the one that comes with the model.
 
@@ -59,7 +64,7 @@ def fetch_projector(
     if source in ("", "off"):
         return None
     try:
-        return _fetch_projector(source, (quant or "").lower(), may_install)
+        return _fetch_projector(source, (quant or "").lower(), may_install, refresh)
     except (FailedPrecondition, NotFound) as error:
         if setting:
             raise
@@ -67,17 +72,21 @@ def fetch_projector(
         return None
 
 
-def _fetch_projector(source: str, quant: str, may_install: bool) -> ModelFile:
+def _fetch_projector(source: str, quant: str, may_install: bool, refresh: bool) -> ModelFile:
     # llama.cpp's quantizer takes no projector, so the smaller types aren't on offer.
     parsed, quant = parse_source(source), quant if quant in DIRECT else DEFAULT_QUANT
     entry = ModelCacheEntry.of(parsed, quant).for_projector
-    if projector := entry.read():
+    if not refresh and (projector := entry.read()):
+        entry.note_use()
         return projector
 
     from layaway.worker.models.projectors import ProjectorPreparation
 
     try:
         with entry.lock():
-            return entry.read() or ProjectorPreparation(entry, quant, may_install).run(parsed)
+            preparation = ProjectorPreparation(entry, quant, may_install)
+            if (cached := entry.read()) and not (refresh and preparation.is_stale(parsed)):
+                return cached
+            return preparation.run(parsed)
     except OSError as error:
         raise FailedPrecondition(f"can't prepare the projector {source}: {error}") from error

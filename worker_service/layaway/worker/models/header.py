@@ -61,6 +61,8 @@ class TensorInfo:
 class Header:
     metadata: dict[str, Value]
     tensors: list[TensorInfo]
+    data_start: int
+    """The place in the file from which tensors' offsets count."""
 
 
 def split_parts(path: Path) -> list[Path]:
@@ -111,7 +113,7 @@ class _Reader:
         needed = max((data_start + t.offset + t.size_bytes for t in tensors), default=0)
         if needed > self._size:
             raise Damaged(f"is truncated: it has {self._size} bytes, and its tensors need {needed}")
-        return Header(metadata, tensors)
+        return Header(metadata, tensors, data_start)
 
     def _tensor(self) -> TensorInfo:
         name, dimensions = self._name(), self._integer(4)

@@ -14,6 +14,7 @@ from layaway.shared.runtime.offload import offload_if_large
 from layaway.v1 import generation_pb2 as pb
 from layaway.worker import metrics
 from layaway.worker.api import wire
+from layaway.worker.api.images import with_notes
 from layaway.worker.reply.request import ReplyRequest
 from layaway.worker.upstream.adapter import Adapter
 from layaway.worker.upstream.dialects.base import Dialect, ReplyChunk, UpstreamRequest
@@ -31,7 +32,9 @@ def read_request(replica: UpstreamReplica, message: pb.GenerateRequest) -> Reply
     """It is checked, and given its model's defaults, as on one of our own workers."""
     reply = wire.read_request(message, replica.settings.sampling)
     kwargs = replica.settings.template_kwargs | dict(reply.prompt_options.template_kwargs)
-    return replace(reply, prompt_options=replace(reply.prompt_options, template_kwargs=kwargs))
+    options = replace(reply.prompt_options, template_kwargs=kwargs)
+    messages = with_notes(reply.messages, message.messages)
+    return replace(reply, messages=messages, prompt_options=options)
 
 
 async def _write(adapter: Adapter, message: pb.GenerateRequest, emit: Emit) -> pb.Result:

@@ -10,6 +10,7 @@ from layaway.router.api.http.bodies import Body, TokenIds
 from layaway.router.api.http.protocol import Call, HttpProtocol, Json, json_response
 from layaway.router.api.llama_server import completion
 from layaway.router.api.llama_server.errors import llama_server_error
+from layaway.router.api.llama_server.rerank import rerank
 from layaway.router.api.shapes.messages import ChatInput
 from layaway.shared.runtime.offload import extend, slices
 from layaway.v1 import generation_pb2 as pb
@@ -110,6 +111,8 @@ LLAMA_SERVER = HttpProtocol(
         ("POST", "/completion", completion.complete),
         ("POST", "/completions", completion.complete),
         ("POST", "/infill", completion.infill),
+        ("POST", "/rerank", rerank),
+        ("POST", "/v1/rerank", rerank),
         ("GET", "/props", props),
         ("POST", "/tokenize", tokenize),
         ("POST", "/detokenize", detokenize),

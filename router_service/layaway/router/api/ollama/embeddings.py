@@ -1,7 +1,5 @@
 """POST /api/embed, and its older form /api/embeddings."""
 
-import math
-from collections.abc import Sequence
 from time import monotonic
 from typing import Annotated
 
@@ -30,38 +28,32 @@ class OllamaEmbeddingsBody(Body):
 
 async def embed(call: Call) -> Response:
     body, began = await OllamaEmbedBody.load(call.body), monotonic()
-    answer, worker = await _embed(call, body)
+    answer, workers = await _embed(call, body)
     content = {
         "model": body.model or answer.model,
-        "embeddings": [_shortened(each.values, body.dimensions) for each in answer.embeddings],
+        "embeddings": [list(each.values) for each in answer.embeddings],
         "total_duration": nanoseconds(monotonic() - began),
         "prompt_eval_count": answer.prompt_tokens,
     }
-    return json_response(content, worker_header(worker))
+    return json_response(content, worker_header(*workers))
 
 
 async def embed_one(call: Call) -> Response:
     body = await OllamaEmbeddingsBody.load(call.body)
-    answer, worker = await _embed(call, OllamaEmbedBody(model=body.model, input=body.prompt))
+    answer, workers = await _embed(call, OllamaEmbedBody(model=body.model, input=body.prompt))
     vector = list(answer.embeddings[0].values) if answer.embeddings else []
-    return json_response({"embedding": vector}, worker_header(worker))
+    return json_response({"embedding": vector}, worker_header(*workers))
 
 
-async def _embed(call: Call, body: OllamaEmbedBody) -> tuple[pb.EmbedResponse, str]:
+async def _embed(call: Call, body: OllamaEmbedBody) -> tuple[pb.EmbedResponse, list[str]]:
     if not body.input:
         await check_model(call, body.model)
-        return pb.EmbedResponse(), ""
+        return pb.EmbedResponse(), []
     texts = [body.input] if isinstance(body.input, str) else body.input
     if not all(texts):
         raise BadRequest(f"input[{texts.index('')}] is empty", "input")
     inputs = [pb.Input(text=text) for text in texts]
-    request = pb.EmbedRequest(model=body.model, inputs=inputs, truncate=body.truncate)
-    return await call.gateway.embed(request, call.caller)
-
-
-def _shortened(vector: Sequence[float], dimensions: int) -> list[float]:
-    """Its first dimensions, scaled back to length 1."""
-    if not 0 < dimensions < len(vector):
-        return list(vector)
-    length = math.hypot(*vector[:dimensions]) or 1
-    return [value / length for value in vector[:dimensions]]
+    request = pb.EmbedRequest(
+        model=body.model, inputs=inputs, truncate=body.truncate, dimensions=body.dimensions
+    )
+    return await call.gateway.corpus.embed(request, call.caller)

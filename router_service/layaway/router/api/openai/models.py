@@ -37,6 +37,7 @@ async def _models(call: Call) -> list[dict[str, Any]]:
             "aliases": model["aliases"],
             "state": model["state"],
             "max_model_len": model["context"] or None,
+            "capabilities": model["capabilities"],
             "workers": model["workers"],
         }
         for model in map(to_plain, answer.models)

@@ -1,6 +1,7 @@
 """A GGUF model's lifecycle on one device."""
 
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -20,6 +21,7 @@ from layaway.worker.backends.base import (
     Vocabulary,
 )
 from layaway.worker.backends.llama.context import LlamaContext, context_params, window_cells
+from layaway.worker.backends.llama.encoders import LlamaPoolingContext, find_pooling
 from layaway.worker.backends.llama.fitting import FitPlan, Fitter, Offload, Prediction
 from layaway.worker.backends.llama.prediction import DryRun, HeaderEstimate, measure
 from layaway.worker.backends.llama.vision import LlamaVisionContext, find_projector, projector_bytes
@@ -33,7 +35,6 @@ from layaway.worker.models.cache import stamps
 log = logging.getLogger(__name__)
 
 _VALUE_BYTES = {"f32": 4, "f16": 2, "bf16": 2, "q8_0": 34 / 32, "q4_0": 18 / 32}
-_POOLING = {"2": Pooling.FIRST, "3": Pooling.LAST}
 _STATE_VALUE_BYTES = 4
 _OUTPUTS = 128
 _MAX_RETRIES = 4
@@ -42,7 +43,11 @@ _RETRY_SHARE = 0.85
 _ENCODER_CONTEXT = 2048
 """An encoder reads its whole input in one step, whose buffers grow with it."""
 
-_ENCODER = frozenset({Capability.TOKENIZER, Capability.EMBEDDINGS})
+_ENCODER_INPUTS = 64
+"""The most inputs that share an encoder's step."""
+
+_RERANKER = frozenset({Capability.TOKENIZER, Capability.RERANKING})
+_EMBEDDER = frozenset({Capability.TOKENIZER, Capability.EMBEDDINGS})
 _TRANSFORMER = frozenset(Capability) - {Capability.HIDDEN_STATE}
 _RECURRENT = frozenset(Capability)
 
@@ -151,15 +156,14 @@ class LlamaBackend:
             most_cells=facts.context * facts.slots if plan.grows else 0,
             cell_bytes=plan.cell_bytes,
         )
-        kind = partial(LlamaVisionContext, self._projector) if self._projector else LlamaContext
         try:
-            return kind(
+            return self._context_class()(
                 weights,
                 geometry,
                 self._settings,
                 self._device,
                 window=window,
-                encoder=self._encoder,
+                pooling=self._pooling,
                 host_cell_bytes=plan.host_cell_bytes,
                 read_fit=lambda context, cells: self._read_fit(plan.offload, context, cells),
                 on_close=self._leave_device,
@@ -167,6 +171,11 @@ class LlamaBackend:
         except FailedPrecondition:
             self._leave_device()
             raise
+
+    def _context_class(self) -> Callable[..., LlamaContext]:
+        if self._encoder:
+            return partial(LlamaPoolingContext, self._file)
+        return partial(LlamaVisionContext, self._projector) if self._projector else LlamaContext
 
     def _offload(self, offload: Offload) -> Weights:
         """llama.cpp places layers as it loads them, so this reads the page cache again."""
@@ -187,13 +196,17 @@ class LlamaBackend:
     def _encoder(self) -> bool:
         return Capability.STREAMING not in self._facts.capabilities
 
+    @property
+    def _pooling(self) -> Pooling | None:
+        return self._facts.pooling if self._encoder else None
+
     def _window(self, weights: Weights) -> int:
         return 0 if self._encoder else min(weights.window, self._facts.context)
 
     def _context_params(self, weights: Weights, cells: int) -> Any:
         geometry, window = self._geometry(weights, cells), self._window(weights)
         return context_params(
-            geometry, self._settings, self._device, window=window, encoder=self._encoder
+            geometry, self._settings, self._device, window=window, pooling=self._pooling
         )
 
     def _geometry(self, weights: Weights, cells: int) -> Geometry:
@@ -206,7 +219,7 @@ class LlamaBackend:
         checkpoints = weights.recurrent or window
         return Geometry(
             cells=cells,
-            sequences=1 if self._encoder else sequences,
+            sequences=min(_ENCODER_INPUTS, batch) if self._encoder else sequences,
             batch=batch,
             outputs=outputs,
             state_format=(
@@ -215,11 +228,11 @@ class LlamaBackend:
             ),
             device_bytes=0,
             checkpoint_bytes=max(self._checkpoint_bytes(window), 1) if checkpoints else 0,
+            pools=self._encoder,
         )
 
     def _describe(self, header: Weights) -> Facts:
         settings, file = self._settings, self._file
-        encoder = header.metadata(f"{file.architecture}.attention.causal") == "false"
         if lib.llama_model_has_encoder(header.handle) or lib.llama_model_is_diffusion(
             header.handle
         ):
@@ -227,15 +240,15 @@ class LlamaBackend:
                 f"{file.path} is a {file.architecture} model; "
                 "encoder-decoder and diffusion models aren't served"
             )
+        pooling, encoder = find_pooling(file, header)
         context, limit = self._context_length(encoder)
         slots, memory = settings.slots or DEFAULT_SLOTS, file.memory
         window = min(memory.window, context)
         sequences = _sequences(slots, header.recurrent, window)
         windows = window_cells(window, sequences, settings.batch)
-        state_bytes = self._kv_bytes(windows * memory.window_token_values)
+        state_bytes = 0 if encoder else self._kv_bytes(windows * memory.window_token_values)
         if header.recurrent:
             state_bytes += sequences * memory.state_values * _STATE_VALUE_BYTES
-        pooling = header.metadata(f"{file.architecture}.pooling_type") or ""
         facts = Facts(
             format="gguf",
             architecture=file.architecture,
@@ -248,8 +261,8 @@ class LlamaBackend:
             shape=header.shape(),
             fingerprint=file.fingerprint,
             source_fingerprint=file.source_fingerprint,
-            capabilities=_ENCODER if encoder else _RECURRENT if header.recurrent else _TRANSFORMER,
-            pooling=_POOLING.get(pooling, Pooling.MEAN),
+            capabilities=_capabilities(pooling, encoder, header.recurrent),
+            pooling=pooling,
             state_bytes=state_bytes,
             least_cells=max(context if settings.ctx else min(context, DEFAULT_CONTEXT), windows),
             context_limit=limit,
@@ -280,6 +293,12 @@ class LlamaBackend:
         memory = self._file.memory
         state_bytes = memory.state_values * _STATE_VALUE_BYTES
         return state_bytes + self._kv_bytes(window * memory.window_token_values)
+
+
+def _capabilities(pooling: Pooling, encoder: bool, recurrent: bool) -> frozenset[Capability]:
+    if encoder:
+        return _RERANKER if pooling is Pooling.RANK else _EMBEDDER
+    return _RECURRENT if recurrent else _TRANSFORMER
 
 
 def _step_size(facts: Facts, settings: ModelSettings, sequences: int) -> tuple[int, int]:

@@ -10,7 +10,7 @@ import numpy as np
 from layaway.shared.errors import LayawayError
 from layaway.shared.settings.models import ModelSettings
 from layaway.worker import libllama
-from layaway.worker.backends.base import Chunk, Fit, Geometry, Rows
+from layaway.worker.backends.base import Chunk, Fit, Geometry, Pooling, Rows
 from layaway.worker.backends.llama.free_cores import FreeCores
 from layaway.worker.backends.llama.weights import Weights
 from layaway.worker.devices import Device
@@ -21,6 +21,12 @@ _FLASH_ATTENTION = {
     "auto": lib.LLAMA_FLASH_ATTN_TYPE_AUTO,
     False: lib.LLAMA_FLASH_ATTN_TYPE_DISABLED,
     True: lib.LLAMA_FLASH_ATTN_TYPE_ENABLED,
+}
+POOLING_TYPES = {
+    Pooling.MEAN: lib.LLAMA_POOLING_TYPE_MEAN,
+    Pooling.FIRST: lib.LLAMA_POOLING_TYPE_CLS,
+    Pooling.LAST: lib.LLAMA_POOLING_TYPE_LAST,
+    Pooling.RANK: lib.LLAMA_POOLING_TYPE_RANK,
 }
 _WHOLE, _PARTIAL = 0, lib.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 _PADDING_CELLS = 256
@@ -34,8 +40,14 @@ def window_cells(window: int, sequences: int, batch: int) -> int:
 
 
 def context_params(
-    geometry: Geometry, settings: ModelSettings, device: Device, *, window: int, encoder: bool
+    geometry: Geometry,
+    settings: ModelSettings,
+    device: Device,
+    *,
+    window: int,
+    pooling: Pooling | None,
 ) -> Any:
+    """`pooling` is for an encoder. Any other model's hidden states are pooled by the engine."""
     params = lib.llama_context_default_params()
     params.n_ctx = max(geometry.cells, window_cells(window, geometry.sequences, geometry.batch))
     params.n_batch = params.n_ubatch = geometry.batch
@@ -50,8 +62,8 @@ def context_params(
     params.kv_unified = True
     params.swa_full = False
     params.offload_kqv = params.op_offload = not device.is_cpu
-    params.embeddings = encoder
-    params.pooling_type = lib.LLAMA_POOLING_TYPE_NONE
+    params.embeddings = pooling is not None
+    params.pooling_type = POOLING_TYPES[pooling] if pooling else lib.LLAMA_POOLING_TYPE_NONE
     return params
 
 
@@ -72,12 +84,12 @@ class LlamaContext:
         device: Device,
         *,
         window: int,
-        encoder: bool,
+        pooling: Pooling | None,
         host_cell_bytes: int,
         read_fit: Callable[[int, int], Fit],
         on_close: Callable[[], None],
     ) -> None:
-        self._params = context_params(geometry, settings, device, window=window, encoder=encoder)
+        self._params = context_params(geometry, settings, device, window=window, pooling=pooling)
         self._free_cores = None if device.is_cpu else FreeCores(self._params.n_threads)
         self._host_cell_bytes = host_cell_bytes
         self._read_fit = read_fit
@@ -261,7 +273,8 @@ class _Batch:
         for index in range(size):
             self._batch.n_seq_id[index] = 1
 
-    def fill(self, chunks: Sequence[Chunk]) -> object:
+    def fill(self, chunks: Sequence[Chunk], rows: Rows | None = None) -> Any:
+        """With `rows`, which the caller must keep alive, the model reads them in place of ids."""
         index = 0
         for chunk in chunks:
             first_wanted = chunk.start + len(chunk.tokens) - chunk.outputs
@@ -272,7 +285,11 @@ class _Batch:
                 self._wanted[index] = position >= first_wanted
                 index += 1
         self._batch.n_tokens = index
-        return self._batch
+        if rows is None:
+            return self._batch
+        batch = lib.llama_batch.from_buffer_copy(self._batch)
+        batch.token, batch.embd = None, rows.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
+        return batch
 
     def free(self) -> None:
         lib.llama_batch_free(self._batch)

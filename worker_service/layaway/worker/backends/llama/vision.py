@@ -48,11 +48,7 @@ class LlamaVisionContext(LlamaContext):
         before, count = self._positions[sequence].up_to(start), len(rows)
         first = before.position_after(start)
         positions = np.ascontiguousarray(tile.positions(first)[:, done : done + count])
-        batch = lib.llama_batch.from_buffer_copy(
-            self._batch.fill([Chunk(sequence, 0, [0] * count, 0)])
-        )
-        batch.token = None
-        batch.embd = rows.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
+        batch = self._batch.fill([Chunk(sequence, 0, [0] * count, 0)], rows)
         batch.pos = positions.ctypes.data_as(ctypes.POINTER(ctypes.c_int32))
         lib.llama_set_causal_attn(self._handle, tile.causal)
         self._decode(batch, embedding=False)

@@ -12,6 +12,7 @@ from pathlib import Path
 from layaway.shared.errors import FailedPrecondition, InvalidArgument
 from layaway.worker.backends.base import ChatHints, InfillTokens
 from layaway.worker.backends.llama.weights import Weights
+from layaway.worker.backends.pooling import PairTokens
 from layaway.worker.libllama import lib
 
 _NO_VOCABULARY = 0
@@ -29,6 +30,8 @@ _SAMPLING_KEYS: dict[str, tuple[str, Callable[[str], float]]] = {
     "mirostat_eta": ("mirostat_eta", float),
 }
 """A GGUF's keys under `general.sampling`, with our name and type for each."""
+
+_RERANK_TEMPLATE = re.compile(r"(.*\n|)([^\n]*\{query\}.*\n)([^\n]*)\{document\}(.*)", re.DOTALL)
 
 _LONGEST_WORD = 2048
 """llama.cpp finds some vocabularies' words with std::regex, which takes stack for each character
@@ -92,6 +95,16 @@ class LlamaVocabulary:
         tokens += closing
         return tokens
 
+    def tokenize_pair(self, query: str, document: str) -> PairTokens:
+        if template := self._template(b"rerank"):
+            return self._fill(template, query, document)
+        closing = self.tokenize("", add_special=True)[self.adds_bos :]
+        opening = self.tokenize(query, add_special=True)
+        # RoBERTa ends the query with its end token, and then has a separator too.
+        if lib.llama_vocab_get_add_eos(self._handle) and lib.llama_vocab_get_add_sep(self._handle):
+            opening.append(lib.llama_vocab_sep(self._handle))
+        return PairTokens(opening, self.tokenize(document), closing)
+
     def piece(self, token: int) -> bytes:
         if token not in self._pieces:
             self._check(token)
@@ -110,6 +123,17 @@ class LlamaVocabulary:
         ids = (ctypes.c_int32 * len(tokens)).from_buffer(packed)
         size = lib.llama_detokenize(self._handle, ids, len(ids), buffer, room, False, True)
         return buffer.raw[:size].decode(errors="replace")
+
+    def _fill(self, template: str, query: str, document: str) -> PairTokens:
+        """The lines that hold the caller's texts are plain text. Tokens don't span their starts."""
+        parts = _RERANK_TEMPLATE.fullmatch(template)
+        if not parts:
+            raise FailedPrecondition("the model's rerank template has no query and document lines")
+        head, query_lines, document_line, tail = parts.groups()
+        opening = self.tokenize(head, parse_special=True)
+        opening += self.tokenize(query_lines.replace("{query}", query))
+        closing = self.tokenize(tail, parse_special=True)
+        return PairTokens(opening, self.tokenize(document_line + document), closing)
 
     def _tokens_with(self, attributes: int) -> frozenset[int]:
         kind, handle = lib.llama_vocab_get_attr, self._handle
