@@ -4,11 +4,15 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
 
 from layaway.cli.remote import connect, with_connection
-from layaway.cli.terminal import complain, printable
+from layaway.cli.terminal import complain, note, printable
+from layaway.shared.limits import MAX_INVITATION_SECONDS
 from layaway.shared.proto_json import to_plain
 from layaway.shared.settings.models import split_model
 
@@ -26,6 +30,38 @@ def reload(**connection: Any) -> None:
     print(printable(f"Applied: {', '.join(outcome.applied) or 'nothing'}"))
     if outcome.need_restart:
         print(printable(f"These need a restart: {', '.join(outcome.need_restart)}"))
+
+
+@with_connection
+def invite(
+    seconds: Annotated[
+        int, typer.Option(min=1, max=MAX_INVITATION_SECONDS, help="How long the token lasts.")
+    ] = 600,
+    **connection: Any,
+) -> None:
+    """Print a token with which one other machine can join this server."""
+    with connect(connection) as client:
+        invitation = client.invite(seconds)
+    if invitation.loopback:
+        complain(
+            "the server listens on loopback, so this token works on its own machine only; "
+            "start it with --host 0.0.0.0 and keys",
+            "warning",
+        )
+    expiry = datetime.fromtimestamp(invitation.expires_unix_seconds)
+    note(f"Run this on the other machine. It works once, until {expiry:%a %H:%M:%S}.")
+    print(printable(f"layaway join {invitation.token}"))
+
+
+@with_connection
+def revoke(
+    machine: Annotated[str, typer.Argument(help="Its name in layaway status, before the slash.")],
+    **connection: Any,
+) -> None:
+    """Put a joined machine out of the fleet. Its replies go on elsewhere."""
+    with connect(connection) as client:
+        client.revoke(machine)
+    print(printable(f"{machine} is revoked"))
 
 
 def add_model(client: "Client", argument: str, as_json: bool) -> None:

@@ -58,6 +58,18 @@ STATE = panel(
     ("state_disk", "SIZE", "What they may take of the disk; a quarter unless set."),
 )
 NAME = panel("Server", ("name", "NAME", "The worker's name; host and device unless set."))
+JOINED = panel(
+    "Security",
+    ("join_port", "PORT", "Where machines present their tokens; 50052 if that is free."),
+    ("fleet_port", "PORT", "Where joined machines connect; 50053 if that is free."),
+)
+MACHINE = panel(
+    "Server",
+    ("name", "NAME", "This machine's name in the fleet; its host name unless set."),
+    ("fleet_port", "PORT", "Use this port, and one after it for each device; any unless set."),
+    ("log_level", "LEVEL", "debug, info, warning or error."),
+    ("log_format", "FORMAT", "text or json."),
+)
 _POLICY = ("policy", "NAME", "fastest, laya, least-loaded or round-robin.")
 POLICY = panel("Routing", _POLICY)
 ROUTING = panel(

@@ -71,12 +71,12 @@ _scorer.callback(invoke_without_command=True)(services.scorer)
 _scorer.command("train")(scorer_tools.train)
 _scorer.command("eval")(scorer_tools.evaluate)
 
-for _command in (services.serve, services.router, services.worker):
+for _command in (services.serve, services.join, services.router, services.worker):
     app.command(rich_help_panel="Run a server")(_command)
 app.add_typer(_scorer, name="scorer", rich_help_panel="Run a server")
 for _command in (chat.chat, agents.connect, fleet.status, fleet.models, fleet.drain):
     app.command(rich_help_panel="Use a server")(_command)
-for _command in (administration.reload,):
+for _command in (administration.reload, administration.invite, administration.revoke):
     app.command(rich_help_panel="Change a server")(_command)
 for _command in (offline.pull, llama_build.build, llama_build.devices, offline.route):
     app.command(rich_help_panel="Without a server")(_command)

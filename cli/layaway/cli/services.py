@@ -6,14 +6,16 @@ import signal
 import subprocess
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from layaway.cli import prefetch
 from layaway.cli.extras import needs_extra
 from layaway.cli.flags import (
+    JOINED,
     LAYA,
+    MACHINE,
     MODELS,
     NAME,
     ROUTING,
@@ -28,6 +30,7 @@ from layaway.cli.flags import (
 )
 from layaway.cli.terminal import note
 from layaway.router.fleet.devices import LocalDevice
+from layaway.router.joining.tokens import JoinToken
 from layaway.shared.errors import ConfigurationError
 from layaway.shared.runtime.logs import configure_logs
 from layaway.shared.settings import Settings
@@ -41,7 +44,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _PYTHON = (sys.executable, "-P", "-m")
 
 
-@with_settings(MODELS, ROUTING, LAYA, SCORING, STATE, SERVER, SECURITY, WEB)
+@with_settings(MODELS, ROUTING, LAYA, SCORING, STATE, SERVER, SECURITY, WEB, JOINED)
 def serve(models: Models = None, **flags: Any) -> None:
     """Serve models on all of this machine's devices, behind one address.
 
@@ -84,6 +87,25 @@ def worker(models: Models = None, **flags: Any) -> None:
     with needs_extra("worker"):
         from layaway.worker import server
     server.serve(settings, source=_reloadable(lambda: read_settings(flags, models)))
+
+
+@with_settings({key: flag for key, flag in MODELS.items() if key != "preload"}, STATE, MACHINE)
+def join(
+    token: Annotated[
+        str | None,
+        typer.Argument(help="From layaway invite. Later starts need none.", show_default=False),
+    ] = None,
+    **flags: Any,
+) -> None:
+    """Lend this machine's devices to a server. The models come from there."""
+    settings = read_settings(flags)
+    configure_logs("join", settings)
+    # gRPC would log each failed attempt to reach the server.
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+    with needs_extra("all"):
+        from layaway.router.joining.machine import agent
+    decoded = None if token is None else JoinToken.decode(token)
+    agent.join(decoded, settings, [LocalDevice(**each) for each in find_devices(settings.devices)])
 
 
 @with_settings(ROUTING, SERVER, SECURITY, WEB)

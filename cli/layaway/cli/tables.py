@@ -78,6 +78,9 @@ def _status(status: JsonObject) -> RenderableType:
         parts += [Text(), _fits(status["workers"])]
     if keys := [key for key in status["keys"] if key["name"]]:
         parts += [Text(), _keys(keys)]
+    for machine in status["machines"]:
+        if not machine["address"]:
+            parts.append(_cell(f"the machine {machine['name']} isn't connected", "yellow"))
     if status["decisions"]:
         parts += [Text(), _decisions(status["decisions"][:_DECISIONS])]
     return Group(*parts)

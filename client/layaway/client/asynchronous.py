@@ -247,6 +247,12 @@ class AsyncClient:
     async def reload(self) -> router_pb2.ReloadResponse:
         return await self._call(self._stub.Reload, router_pb2.ReloadRequest())
 
+    async def invite(self, seconds: int = 0) -> router_pb2.InviteResponse:
+        return await self._call(self._stub.Invite, router_pb2.InviteRequest(seconds=seconds))
+
+    async def revoke(self, machine: str) -> None:
+        await self._call(self._stub.Revoke, router_pb2.RevokeRequest(machine=machine))
+
     async def close(self) -> None:
         for channel in self._routers.channels:
             await channel.close()

@@ -239,6 +239,14 @@ class Client:
         """Has the server read its configuration again."""
         return self._call(self._stub.Reload, router_pb2.ReloadRequest())
 
+    def invite(self, seconds: int = 0) -> router_pb2.InviteResponse:
+        """A token for `layaway join`. It lasts 10 minutes, unless you say otherwise."""
+        return self._call(self._stub.Invite, router_pb2.InviteRequest(seconds=seconds))
+
+    def revoke(self, machine: str) -> None:
+        """Puts a joined machine out of the fleet."""
+        self._call(self._stub.Revoke, router_pb2.RevokeRequest(machine=machine))
+
     def close(self) -> None:
         for channel in self._routers.channels:
             channel.close()

@@ -279,7 +279,7 @@ class FleetFile(_message.Message):
     SIZE_FIELD_NUMBER: _builtins.int
     CHUNKS_FIELD_NUMBER: _builtins.int
     sha256: _builtins.bytes
-    """The SHA-256 of the whole."""
+    """The SHA-256 of all its chunks' hashes, one after another."""
     size: _builtins.int
     """Its size in bytes."""
     @_builtins.property
@@ -315,7 +315,7 @@ class Peer(_message.Message):
     address: _builtins.str
     """HOST:PORT of its WeightsService."""
     earlier: _builtins.bool
-    """It joined earlier, so wait for what it is still copying. Two machines never wait for each other."""
+    """It connected earlier, so wait for what it is still copying."""
     def __init__(
         self,
         *,
@@ -341,7 +341,7 @@ class ReadChunkRequest(_message.Message):
     INDEX_FIELD_NUMBER: _builtins.int
     WAIT_FIELD_NUMBER: _builtins.int
     sha256: _builtins.bytes
-    """The file's SHA-256."""
+    """From the file's FleetFile."""
     index: _builtins.int
     """Which chunk, from 0."""
     wait: _builtins.bool

@@ -163,6 +163,16 @@ class RouterServiceStub:
                 request_serializer=layaway_dot_v1_dot_router__pb2.ReloadRequest.SerializeToString,
                 response_deserializer=layaway_dot_v1_dot_router__pb2.ReloadResponse.FromString,
                 _registered_method=True)
+        self.Invite = channel.unary_unary(
+                '/layaway.v1.RouterService/Invite',
+                request_serializer=layaway_dot_v1_dot_router__pb2.InviteRequest.SerializeToString,
+                response_deserializer=layaway_dot_v1_dot_router__pb2.InviteResponse.FromString,
+                _registered_method=True)
+        self.Revoke = channel.unary_unary(
+                '/layaway.v1.RouterService/Revoke',
+                request_serializer=layaway_dot_v1_dot_router__pb2.RevokeRequest.SerializeToString,
+                response_deserializer=layaway_dot_v1_dot_router__pb2.RevokeResponse.FromString,
+                _registered_method=True)
 
 
 class RouterServiceServicer:
@@ -347,6 +357,20 @@ class RouterServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Invite(self, request, context):
+        """For operators: makes a token with which one machine can join.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Revoke(self, request, context):
+        """For operators: puts a joined machine out of the fleet. Its replies go on elsewhere.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_RouterServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -474,6 +498,16 @@ def add_RouterServiceServicer_to_server(servicer, server):
                     servicer.Reload,
                     request_deserializer=layaway_dot_v1_dot_router__pb2.ReloadRequest.FromString,
                     response_serializer=layaway_dot_v1_dot_router__pb2.ReloadResponse.SerializeToString,
+            ),
+            'Invite': grpc.unary_unary_rpc_method_handler(
+                    servicer.Invite,
+                    request_deserializer=layaway_dot_v1_dot_router__pb2.InviteRequest.FromString,
+                    response_serializer=layaway_dot_v1_dot_router__pb2.InviteResponse.SerializeToString,
+            ),
+            'Revoke': grpc.unary_unary_rpc_method_handler(
+                    servicer.Revoke,
+                    request_deserializer=layaway_dot_v1_dot_router__pb2.RevokeRequest.FromString,
+                    response_serializer=layaway_dot_v1_dot_router__pb2.RevokeResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -1153,6 +1187,60 @@ class RouterService:
             '/layaway.v1.RouterService/Reload',
             layaway_dot_v1_dot_router__pb2.ReloadRequest.SerializeToString,
             layaway_dot_v1_dot_router__pb2.ReloadResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Invite(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/layaway.v1.RouterService/Invite',
+            layaway_dot_v1_dot_router__pb2.InviteRequest.SerializeToString,
+            layaway_dot_v1_dot_router__pb2.InviteResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Revoke(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/layaway.v1.RouterService/Revoke',
+            layaway_dot_v1_dot_router__pb2.RevokeRequest.SerializeToString,
+            layaway_dot_v1_dot_router__pb2.RevokeResponse.FromString,
             options,
             channel_credentials,
             insecure,

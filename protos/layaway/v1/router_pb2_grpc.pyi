@@ -91,6 +91,10 @@ class RouterServiceStub:
     """For operators: stops serving a model. Running replies finish, and its files stay on disk."""
     Reload: _grpc.UnaryUnaryMultiCallable[_router_pb2.ReloadRequest, _router_pb2.ReloadResponse]
     """For operators: reads the configuration again, as SIGHUP does. If it is wrong, nothing changes."""
+    Invite: _grpc.UnaryUnaryMultiCallable[_router_pb2.InviteRequest, _router_pb2.InviteResponse]
+    """For operators: makes a token with which one machine can join."""
+    Revoke: _grpc.UnaryUnaryMultiCallable[_router_pb2.RevokeRequest, _router_pb2.RevokeResponse]
+    """For operators: puts a joined machine out of the fleet. Its replies go on elsewhere."""
 
 @_typing.type_check_only
 class RouterServiceAsyncStub(RouterServiceStub):
@@ -153,6 +157,10 @@ class RouterServiceAsyncStub(RouterServiceStub):
     """For operators: stops serving a model. Running replies finish, and its files stay on disk."""
     Reload: _aio.UnaryUnaryMultiCallable[_router_pb2.ReloadRequest, _router_pb2.ReloadResponse]  # type: ignore[assignment]
     """For operators: reads the configuration again, as SIGHUP does. If it is wrong, nothing changes."""
+    Invite: _aio.UnaryUnaryMultiCallable[_router_pb2.InviteRequest, _router_pb2.InviteResponse]  # type: ignore[assignment]
+    """For operators: makes a token with which one machine can join."""
+    Revoke: _aio.UnaryUnaryMultiCallable[_router_pb2.RevokeRequest, _router_pb2.RevokeResponse]  # type: ignore[assignment]
+    """For operators: puts a joined machine out of the fleet. Its replies go on elsewhere."""
 
 class RouterServiceServicer(metaclass=_abc_1.ABCMeta):
     """One address in front of every worker. A full queue is RESOURCE_EXHAUSTED, with the time to wait
@@ -362,5 +370,21 @@ class RouterServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_router_pb2.ReloadResponse, _abc.Awaitable[_router_pb2.ReloadResponse]]:
         """For operators: reads the configuration again, as SIGHUP does. If it is wrong, nothing changes."""
+
+    @_abc_1.abstractmethod
+    def Invite(
+        self,
+        request: _router_pb2.InviteRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_router_pb2.InviteResponse, _abc.Awaitable[_router_pb2.InviteResponse]]:
+        """For operators: makes a token with which one machine can join."""
+
+    @_abc_1.abstractmethod
+    def Revoke(
+        self,
+        request: _router_pb2.RevokeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_router_pb2.RevokeResponse, _abc.Awaitable[_router_pb2.RevokeResponse]]:
+        """For operators: puts a joined machine out of the fleet. Its replies go on elsewhere."""
 
 def add_RouterServiceServicer_to_server(servicer: RouterServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -27,6 +27,8 @@ from layaway.router.fleet.scorer_client import ScorerClient
 from layaway.router.fleet.settings_checks import check_devices_run, check_router, check_serve
 from layaway.router.fleet.supervisor import Supervisor
 from layaway.router.fleet.worker import Health
+from layaway.router.joining.membership import Membership
+from layaway.router.joining.roster import Roster
 from layaway.router.kv.prefix_index import PrefixIndex
 from layaway.router.requests.administration import Administration
 from layaway.router.requests.gateway import Gateway
@@ -78,6 +80,7 @@ class Router(Service):
     ) -> None:
         self._local = local
         folder = claim_state_dir(settings, _STATE_FOLDER) / _STATE_FOLDER if local else None
+        self._roster = Roster(folder) if folder else None
         self._catalog = Catalog(settings, folder, self._check_change, self._apply)
         settings = self._catalog.settings
         self._check(settings)
@@ -102,7 +105,10 @@ class Router(Service):
             fleet.views, index.lookup, policy, settings.max_queue, monotonic, random
         )
         scorer = ScorerClient(self._scorer, settings.class_wait)
-        administration = Administration(self._catalog, self._reload)
+        self._membership = None
+        if folder and self._roster:
+            self._membership = Membership(fleet, self._roster, folder)
+        administration = Administration(self._catalog, self._reload, self._membership)
         self.gateway = Gateway(
             settings, fleet, self._scheduler, index, scorer, self.gate, administration
         )
@@ -132,6 +138,8 @@ class Router(Service):
         if self._scorer and (asks_always or settings.scorer):
             self._scorer.wake()
         await self._fleet.start()
+        if self._membership:
+            await self._membership.start()
         if settings.preload:
             await asyncio.gather(*map(self._preload, self._fleet.local))
         elif self.why_unready:
@@ -152,6 +160,8 @@ class Router(Service):
         )
 
     async def close(self) -> None:
+        if self._membership:
+            await self._membership.close()
         await self._fleet.close()
         if self._scorer:
             await self._scorer.close()
@@ -174,7 +184,7 @@ class Router(Service):
         if self._local is None:
             check_router(settings)
         else:
-            check_serve(settings, self._local)
+            check_serve(settings, self._local, bool(self._roster and self._roster.machines))
         if settings.workers or settings.scorer:
             # This raises now if it isn't clear which key to show the workers.
             _ = settings.credential
@@ -190,6 +200,8 @@ class Router(Service):
         if self._scorer and any(rule.request_class for rule in settings.rules):
             self._scorer.wake()
         await self._fleet.reconfigure(settings)
+        if self._membership:
+            self._membership.models_changed()
 
     async def _reload(self) -> Reloaded:
         if self.reloader is None:

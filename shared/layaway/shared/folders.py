@@ -5,11 +5,16 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO, TypeVar
 
 from platformdirs import user_cache_path
 
-from layaway.shared.errors import FailedPrecondition
+from layaway.shared.errors import ConfigurationError, FailedPrecondition
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+
+Record = TypeVar("Record", bound="BaseModel")
 
 
 def cache_dir() -> Path:
@@ -40,3 +45,14 @@ def write_private(path: Path, data: bytes) -> None:
             os.fsync(file.fileno())
     except OSError as error:
         raise FailedPrecondition(f"can't write {path}: {error.strerror}") from None
+
+
+def read_record(path: Path, kind: type[Record]) -> Record | None:
+    """A file of JSON that Layaway wrote, or None if there is none."""
+    try:
+        return kind.model_validate_json(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (OSError, ValueError) as error:
+        cause = error.strerror if isinstance(error, OSError) else "it is damaged"
+        raise ConfigurationError(f"can't read {path}: {cause}") from None

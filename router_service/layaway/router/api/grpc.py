@@ -37,6 +37,8 @@ class RouterServicer:
         self.UpdateModel = _for_caller(gateway.administration.update_model)
         self.RemoveModel = _for_caller(gateway.administration.remove_model)
         self.Reload = _for_caller(gateway.administration.reload)
+        self.Invite = _for_caller(gateway.administration.invite)
+        self.Revoke = _for_caller(gateway.administration.revoke)
 
     async def _embed(self, request: pb.EmbedRequest, caller: Caller) -> pb.EmbedResponse:
         response, _ = await self._gateway.corpus.embed(request, caller)

@@ -7,7 +7,7 @@ import secrets
 import signal
 import subprocess
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -39,9 +39,12 @@ _PRIVATE: dict[str, Any] = {
 class Child:
     """One run of a service, reachable only by this router. `stop` must follow, whatever happens."""
 
-    def __init__(self, module: str, settings: Settings, *arguments: str) -> None:
+    def __init__(
+        self, module: str, settings: Settings, *arguments: str, access: Mapping[str, Any] = {}
+    ) -> None:
+        """`access` has the settings that open it to another machine instead."""
         self._key = secrets.token_urlsafe(32)
-        self.settings = settings.model_copy(update=_PRIVATE | {"service_key": self._key})
+        self.settings = settings.model_copy(update={**_PRIVATE, "service_key": self._key, **access})
         self.metrics_url: str | None = None
         # Popen, and not the event loop, which would run gRPC's fork handlers and can hang in them.
         # A session of its own keeps Ctrl-C from the child until the router's calls have ended.

@@ -1,4 +1,4 @@
-"""One connection to one run of a worker or the scorer."""
+"""One connection to one run of a worker, the scorer, or another process of the fleet."""
 
 import asyncio
 from collections.abc import Callable, Iterator
@@ -14,9 +14,10 @@ from layaway.shared.runtime.auth import Caller
 from layaway.shared.runtime.channels import error_from_rpc, key_metadata, open_channel
 from layaway.shared.runtime.listeners import is_loopback
 from layaway.shared.settings.server import ServerSettings
-from layaway.v1 import scorer_pb2_grpc, worker_pb2_grpc
+from layaway.v1 import fleet_pb2_grpc, scorer_pb2_grpc, worker_pb2_grpc
 
 if TYPE_CHECKING:
+    from layaway.v1.fleet_pb2_grpc import FleetServiceAsyncStub, WeightsServiceAsyncStub
     from layaway.v1.scorer_pb2_grpc import ScorerServiceAsyncStub
     from layaway.v1.worker_pb2_grpc import WorkerServiceAsyncStub
 
@@ -37,6 +38,7 @@ class Link:
     def __init__(self, address: str, key: str | None, tls: ServerSettings | None = None) -> None:
         self.address = address
         self.tls_server_name = (tls.tls_server_name or "") if tls else ""
+        self.authority = tls.tls_ca if tls else None
         self.cut_reason = ""
         self.fatal_load = ""
         """The model whose load is blamed for the loss of this link."""
@@ -61,6 +63,14 @@ class Link:
     def scorer(self) -> "ScorerServiceAsyncStub":
         return scorer_pb2_grpc.ScorerServiceStub(self._channel)
 
+    @cached_property
+    def fleet(self) -> "FleetServiceAsyncStub":
+        return fleet_pb2_grpc.FleetServiceStub(self._channel)
+
+    @cached_property
+    def weights(self) -> "WeightsServiceAsyncStub":
+        return fleet_pb2_grpc.WeightsServiceStub(self._bulk_channel)
+
     @property
     def open_calls(self) -> int:
         return len(self._calls)
@@ -72,7 +82,8 @@ class Link:
     def can_pull_from(self, source: "Link") -> bool:
         """Whether to name that worker to this one. Another machine has a loopback of its own."""
         means_the_same = self.on_loopback or not source.on_loopback
-        return means_the_same and source not in self._failed_pulls
+        trusted = self.authority == source.authority
+        return means_the_same and trusted and source not in self._failed_pulls
 
     def failed_to_pull_from(self, source: "Link") -> None:
         self._failed_pulls[source] = None

@@ -5,8 +5,7 @@ from typing import Self
 
 from pydantic import BaseModel, Field
 
-from layaway.shared.errors import ConfigurationError
-from layaway.shared.folders import write_private
+from layaway.shared.folders import read_record, write_private
 from layaway.shared.settings import Settings
 from layaway.shared.settings.models import ModelSettings
 
@@ -49,14 +48,7 @@ class Overlay(BaseModel, frozen=True):
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        path = folder / _FILE
-        try:
-            return cls.model_validate_json(path.read_bytes())
-        except (FileNotFoundError, NotADirectoryError):
-            return cls()
-        except (OSError, ValueError) as error:
-            cause = error.strerror if isinstance(error, OSError) else "it is damaged"
-            raise ConfigurationError(f"can't read the added models in {path}: {cause}") from None
+        return read_record(folder / _FILE, cls) or cls()
 
     def write(self, folder: Path) -> None:
         write_private(folder / _FILE, self.model_dump_json(indent=1).encode())

@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 from layaway.router.fleet.contexts import ColdContexts
 from layaway.router.fleet.devices import LocalDevice
 from layaway.router.fleet.discovery import Discovery, Resolver
+from layaway.router.fleet.joined import JoinedWorker
 from layaway.router.fleet.local import LocalWorker
 from layaway.router.fleet.mismatches import exclude_mismatches
 from layaway.router.fleet.remote import RemoteWorker
@@ -48,6 +49,7 @@ class Fleet:
         self._discovery = Discovery(settings.workers, resolver)
         self._discovering = asyncio.Lock()
         self._remote: dict[str, RemoteWorker] = {}
+        self._joined: list[JoinedWorker] = []
         self._by_view: dict[WorkerView, WorkerHandle] = {}
         self._shapes = WeakKeyDictionary[WorkerHandle, set[tuple[str, str, bool]]]()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -62,7 +64,7 @@ class Fleet:
     @property
     def workers(self) -> list[WorkerHandle]:
         remote = (each for each in self._remote.values() if not each.duplicate)
-        return [*self.local, *self.upstreams, *remote]
+        return [*self.local, *self.upstreams, *remote, *self._joined]
 
     def subscribe(self, listener: Callable[[WorkerHandle], None]) -> None:
         """It is told of each change to a worker. One that has left has an empty status."""
@@ -96,6 +98,12 @@ class Fleet:
         task = asyncio.create_task(work, context=Context())
         self._tasks.add(task)
         task.add_done_callback(self._reap)
+
+    def join(self, name: str) -> JoinedWorker:
+        """Adds a joined machine's worker, which stays until it is dismissed."""
+        self._joined.append(worker := JoinedWorker(name, self, self.settings))
+        self._add(worker)
+        return worker
 
     def handle(self, view: WorkerView) -> WorkerHandle:
         if view not in self._by_view:
@@ -159,6 +167,8 @@ class Fleet:
 
     def register(self, worker: WorkerHandle, status: worker_pb2.WorkerStatus) -> bool:
         assert isinstance(worker, RemoteWorker)
+        if worker in self._joined:
+            return True  # Its name comes from its certificate, and not from what it says.
         others = [each for each in self.workers if each is not worker]
         if any(each.link and each.status.instance == status.instance for each in others):
             return False
@@ -215,7 +225,9 @@ class Fleet:
         finally:
             del self._by_view[worker.view]
             self.views.remove(worker.view)
-            if isinstance(worker, RemoteWorker):
+            if isinstance(worker, JoinedWorker):
+                self._joined.remove(worker)
+            elif isinstance(worker, RemoteWorker):
                 del self._remote[worker.address]
             worker.forget_status()
 

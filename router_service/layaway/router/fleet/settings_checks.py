@@ -23,7 +23,9 @@ def check_router(settings: Settings) -> None:
         log.warning("with no --scorer, requests have no class and only the default rule applies")
 
 
-def check_serve(settings: Settings, devices: Sequence[LocalDevice]) -> None:
+def check_serve(
+    settings: Settings, devices: Sequence[LocalDevice], has_machines: bool = False
+) -> None:
     if settings.scorer and "laya" in settings.model_fields_set and settings.laya != "off":
         raise ConfigurationError("--laya is for this machine's scorer, but --scorer names another")
     if not settings.scorer:
@@ -37,7 +39,7 @@ def check_serve(settings: Settings, devices: Sequence[LocalDevice]) -> None:
     for name, count in Counter(children).items():
         if count > 1:
             raise ConfigurationError(f"the name {name} is taken; give that upstream another name")
-    if not (settings.workers or settings.upstreams):
+    if not (has_machines or settings.workers or settings.upstreams):
         _check_names(settings, devices)
 
 

@@ -1,6 +1,6 @@
 """Owns the child processes of `layaway serve`, and shares this machine's cores among them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from time import monotonic
 from typing import Any
 
@@ -32,7 +32,7 @@ class Supervisor:
     def metrics_urls(self) -> dict[str, str]:
         return {name: it.metrics_url for name, it in self._children.items() if it.metrics_url}
 
-    def start_worker(self, device: str) -> Child:
+    def start_worker(self, device: str, access: Mapping[str, Any] = {}) -> Child:
         share = self._cores[device]
         # Idle threads that spin wake sooner, but only on cores of their own. A lone thread has no
         # others to wait for, so it gains nothing.
@@ -47,7 +47,7 @@ class Supervisor:
             "preload": False,
             "state_dir": self._state_dirs[device],
         }
-        return self._start(device, "layaway.worker", own)
+        return self._start(device, "layaway.worker", own, access)
 
     def start_adapter(self, upstream: UpstreamSettings) -> Child:
         own = {"upstreams": [upstream], "devices": [], "name": upstream.name}
@@ -73,6 +73,8 @@ class Supervisor:
         """Spinning is fixed when a worker starts, so such a worker needs a restart."""
         return bool(self.laya_loaded_at) and not self._children[device].settings.share_cores
 
-    def _start(self, name: str, module: str, own: dict[str, Any]) -> Child:
-        self._children[name] = Child(module, self.settings.model_copy(update=own))
+    def _start(
+        self, name: str, module: str, own: dict[str, Any], access: Mapping[str, Any] = {}
+    ) -> Child:
+        self._children[name] = Child(module, self.settings.model_copy(update=own), access=access)
         return self._children[name]

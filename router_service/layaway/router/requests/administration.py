@@ -14,8 +14,9 @@ from typing import Any
 
 from layaway.router.fleet.catalog import Catalog, OnProgress
 from layaway.router.fleet.overlay import AddedModel
+from layaway.router.joining.membership import Membership
 from layaway.shared import limits
-from layaway.shared.errors import InvalidArgument, PermissionDenied
+from layaway.shared.errors import FailedPrecondition, InvalidArgument, PermissionDenied
 from layaway.shared.matching import plain_name
 from layaway.shared.runtime.auth import Caller
 from layaway.shared.runtime.reloading import Reloaded
@@ -28,9 +29,15 @@ Progress = AsyncGenerator[pb.ModelProgress, None]
 
 
 class Administration:
-    def __init__(self, catalog: Catalog, reload: Callable[[], Awaitable[Reloaded]]) -> None:
+    def __init__(
+        self,
+        catalog: Catalog,
+        reload: Callable[[], Awaitable[Reloaded]],
+        membership: Membership | None,
+    ) -> None:
         self._catalog = catalog
         self._reload = reload
+        self._membership = membership
 
     def add_model(self, request: pb.AddModelRequest, caller: Caller) -> Progress:
         """Closing it stops the download."""
@@ -75,6 +82,26 @@ class Administration:
         authorize("Reload", caller)
         outcome = await asyncio.shield(self._reload())
         return pb.ReloadResponse(applied=outcome.applied, need_restart=outcome.need_restart)
+
+    async def invite(self, request: pb.InviteRequest, caller: Caller) -> pb.InviteResponse:
+        authorize("Invite", caller)
+        return await self._require_membership().invite(request.seconds)
+
+    async def revoke(self, request: pb.RevokeRequest, caller: Caller) -> pb.RevokeResponse:
+        authorize("Revoke", caller)
+        limits.check_names(machine=request.machine)
+        self._require_membership().revoke(request.machine)
+        return pb.RevokeResponse()
+
+    def machines(self) -> list[pb.MachineSummary]:
+        return self._membership.summaries() if self._membership else []
+
+    def _require_membership(self) -> Membership:
+        if self._membership is None:
+            raise FailedPrecondition(
+                "this router has no models of its own; machines join `layaway serve MODEL`"
+            )
+        return self._membership
 
 
 def authorize(action: str, caller: Caller) -> None:

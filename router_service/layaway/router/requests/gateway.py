@@ -155,6 +155,7 @@ class Gateway:
             keys=self.accounts.seen_by(caller),
             scorer=scorer,
             http_port=self._http_port,
+            machines=self.administration.machines(),
         )
 
     async def _look_up(self, rpc: str, request: TokenRequest, caller: Caller) -> Any:

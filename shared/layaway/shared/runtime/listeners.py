@@ -50,7 +50,8 @@ def is_direct(host: str, headers: Mapping[str, str]) -> bool:
 
 def peer_host(peer: str) -> str:
     """The IP address in gRPC's name for a caller, such as `ipv6:%5B::1%5D:4242`."""
-    return unquote(peer).partition(":")[2].rpartition(":")[0].strip("[]")
+    host = unquote(peer).partition(":")[2].rpartition(":")[0].strip("[]")
+    return host.removeprefix("::ffff:") if "." in host else host
 
 
 def bind_grpc(
@@ -58,11 +59,13 @@ def bind_grpc(
     interceptors: Sequence[grpc.aio.ServerInterceptor],
     internal: bool,
     credentials: grpc.ServerCredentials | None,
+    flag: str = "--grpc-port",
+    own_options: Mapping[str, int] = {},
 ) -> tuple[grpc.aio.Server, int]:
     # A trial bind comes first: gRPC doesn't say why a bind failed, and reports success when it
     # has bound only one of a name's addresses.
-    _listen(settings.host, settings.grpc_port, "--grpc-port").close()
-    options = list(_GRPC_OPTIONS)
+    _listen(settings.host, settings.grpc_port, flag).close()
+    options = list({**dict(_GRPC_OPTIONS), **own_options}.items())
     if settings.drain_delay and not internal:
         # gRPC cancels calls that arrive just as it stops. So clients are asked to reconnect often
         # enough that their load balancer has sent them elsewhere by then. Open calls go on.

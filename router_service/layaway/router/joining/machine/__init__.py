@@ -1,0 +1,1 @@
+"""`layaway join`: the process that lends a machine's devices to a router."""
