@@ -103,6 +103,8 @@ def test_sighup_reloads_a_worker_and_a_router(tmp_path):
         router.config.write_text("worker = [")
         router.popen.send_signal(signal.SIGHUP)
         wait_until(lambda: "the reload changed nothing" in router.log)
+        assert router.metric("layaway_router_reloads_total", outcome="failed") == 1
+        assert two.metric("layaway_worker_reloads_total", outcome="ok") == 1
         assert client.generate("Hi", model="more", max_tokens=1).route.worker == "two"
 
 

@@ -51,7 +51,9 @@ def print_models(models: list[JsonObject]) -> None:
             _cell(", ".join(model["workers"])),
             _cell(model["chat_format"] or "-"),
         )
-    _console().print(table)
+    aliased = (model for model in models if model["aliases"])
+    notes = (f"{it['name']} also answers to {', '.join(it['aliases'])}" for it in aliased)
+    _console().print(Group(table, *(_cell(note, "dim") for note in notes)))
 
 
 def print_cache(models: list[JsonObject], other: dict[str, int]) -> None:

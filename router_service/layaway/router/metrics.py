@@ -42,9 +42,8 @@ TOKENS = _counter(
 DECISIONS = _counter("decisions", "Requests placed.", "class", "device")
 FAILOVERS = _counter("failovers", "Requests sent again because a worker dropped them.", "cause")
 INTERRUPTIONS = _counter("interruptions", "Running replies that were paused or moved.", "kind")
-WEIGHTS_SENT = Counter(
-    "layaway_router_weights_sent_bytes", "Models' files that joined machines fetched from here."
-)
+WEIGHTS_SENT = _counter("weights_sent_bytes", "Models' files that joined machines fetched here.")
+RELOADS = _counter("reloads", "Reloads of the configuration.", "outcome")
 MIGRATIONS = _counter("migrations", "Conversations moved between workers.", "cause")
 TRANSFER_BYTES = _counter("transfer_bytes", "State moved between workers, by its path.", "path")
 RESTARTS = _counter("worker_restarts", "Workers that came back after going down.", "device")

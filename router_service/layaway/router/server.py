@@ -64,6 +64,7 @@ def serve(
 class Router(Service):
     grpc_name = router_pb2.DESCRIPTOR.services_by_name["RouterService"].full_name
     internal = False
+    reloads = metrics.RELOADS
     reloadable = (
         "models",
         "rules",

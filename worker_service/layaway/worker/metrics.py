@@ -22,6 +22,7 @@ REQUESTS = Counter(
     "Requests that ran the model, by outcome: ok, or the gRPC status in lower case.",
     ["model", "outcome"],
 )
+RELOADS = Counter("layaway_worker_reloads", "Reloads of the configuration.", ["outcome"])
 RELAXED = Counter(
     "layaway_worker_relaxed_replies",
     "Replies whose schemas had a keyword that couldn't be enforced.",

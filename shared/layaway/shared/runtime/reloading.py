@@ -6,6 +6,8 @@ from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
+from prometheus_client import Counter
+
 from layaway.shared.errors import ConfigurationError, FailedPrecondition, LayawayError
 from layaway.shared.runtime.certificates import TLS_FILES, Certificates, read_pems
 from layaway.shared.settings import Settings
@@ -39,6 +41,7 @@ class Reloader:
         reloadable: Collection[str],
         reconfigure: Callable[[Settings], Awaitable[Collection[str]]],
         certificates: Certificates,
+        reloads: Counter | None,
     ) -> None:
         self.asked = asyncio.Event()
         """Set it to ask for a reload without waiting for the outcome."""
@@ -48,6 +51,7 @@ class Reloader:
         self._reconfigure = reconfigure
         self._certificates = certificates
         self._lock = asyncio.Lock()
+        self._counts = {it: reloads.labels(it) for it in ("ok", "failed")} if reloads else {}
 
     async def follow(self, interval: float) -> None:
         """Runs for ever, reloading when asked or, with an `interval`, when a file has changed."""
@@ -78,7 +82,9 @@ class Reloader:
                 outcome = await self._apply(await asyncio.to_thread(self._source.read))
             except LayawayError as error:
                 log.error("the reload changed nothing: %s", error)
+                self._count("failed")
                 raise
+        self._count("ok")
         log.info("reloaded: %s", ", ".join(outcome.applied) or "nothing to apply")
         if outcome.need_restart:
             log.warning("these need a restart: %s", ", ".join(outcome.need_restart))
@@ -97,6 +103,10 @@ class Reloader:
             applied=[it for it in _differences(running, settings) if it not in held_back] + renewed,
             need_restart=list(dict.fromkeys([*_differences(settings, wanted), *held_back])),
         )
+
+    def _count(self, outcome: str) -> None:
+        if counter := self._counts.get(outcome):
+            counter.inc()
 
     def _contents(self) -> object:
         try:

@@ -77,7 +77,12 @@ class Server:
         certificates = Certificates(settings, service.internal)
         if source:
             service.reloader = Reloader(
-                settings, source, service.reloadable, service.reconfigure, certificates
+                settings,
+                source,
+                service.reloadable,
+                service.reconfigure,
+                certificates,
+                service.reloads,
             )
 
         self._grpc, self.grpc_port = bind_grpc(

@@ -53,6 +53,8 @@ class Service(ABC):
     """What `start` is waiting for, if that may take long. /health shows it."""
     reloadable: Collection[str] = ()
     """The fields of the settings that `reconfigure` can change."""
+    reloads: Counter | None = None
+    """Counts reloads by `outcome`."""
     reloader: Reloader | None = None
     """The server sets it, if it knows where its settings came from."""
 

@@ -15,6 +15,7 @@ from layaway.shared.runtime.auth import InternalGate
 from layaway.shared.runtime.service import Service
 from layaway.shared.settings import Settings
 from layaway.v1 import worker_pb2_grpc
+from layaway.worker import metrics
 from layaway.worker.api.gauges import WorkerGauges
 from layaway.worker.api.peers import TicketGate
 from layaway.worker.api.servicer import WorkerServicer
@@ -32,6 +33,7 @@ _SAVING_SECONDS = 30
 class WorkerService(Service):
     grpc_name = "layaway.v1.WorkerService"
     reloadable = ("models",)
+    reloads = metrics.RELOADS
 
     def __init__(self, settings: Settings, device: Device) -> None:
         self.gate = InternalGate(settings)
