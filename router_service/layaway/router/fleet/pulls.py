@@ -14,6 +14,7 @@ from layaway.v1.router_pb2 import ModelProgress
 @dataclass(frozen=True)
 class PulledModel:
     fingerprint: str
+    """Empty if it wasn't checked."""
     files: dict[str, list[Path]]
     """The parts of each GGUF, by the setting that names it."""
 
@@ -24,10 +25,12 @@ async def pull(
     on_progress: Callable[[ModelProgress], None] = lambda _: None,
     *,
     refresh: bool = False,
+    check: bool = True,
 ) -> PulledModel:
     """Cancelling it ends the child. What has been downloaded by then is kept."""
     settings = Settings(models={name: model})
-    child = Child("layaway.worker.pulling", settings, *["refresh"] * refresh)
+    arguments = {"refresh": refresh, "unchecked": not check}
+    child = Child("layaway.worker.pulling", settings, *filter(arguments.get, arguments))
     try:
         answers = child.answers(child.settings)
         while "step" in (answer := await anext(answers)):

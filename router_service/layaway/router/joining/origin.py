@@ -62,7 +62,7 @@ class Origin:
             return True
         model = pb.FleetModel(name=name, settings=manifests.write_settings(settings))
         try:
-            for setting, parts in (await pull(name, settings)).files.items():
+            for setting, parts in (await pull(name, settings, check=False)).files.items():
                 gguf = model.files[setting]
                 if setting != "projector" and split_hub_id(source := getattr(settings, setting)):
                     gguf.hub_id, gguf.quant = source, settings.given_quant or ""

@@ -63,9 +63,8 @@ class HubSource:
             if not self._parts:
                 quant = {"quant": gguf.quant} if gguf.quant else {}
                 table = {"source": gguf.hub_id, "projector": "off", **quant}
-                self._parts = (await pull("model", ModelSettings.model_validate(table))).files[
-                    "source"
-                ]
+                pulled = await pull("model", ModelSettings.model_validate(table), check=False)
+                self._parts = pulled.files["source"]
         if len(self._parts) != len(gguf.parts):
             raise NotFound("it has other files under that name")
         path = self._parts[list(gguf.parts).index(file)]
