@@ -89,7 +89,11 @@ def worker(models: Models = None, **flags: Any) -> None:
     server.serve(settings, source=_reloadable(lambda: read_settings(flags, models)))
 
 
-@with_settings({key: flag for key, flag in MODELS.items() if key != "preload"}, STATE, MACHINE)
+@with_settings(
+    {key: flag for key, flag in MODELS.items() if key not in ("preload", "upstream")},
+    STATE,
+    MACHINE,
+)
 def join(
     token: Annotated[
         str | None,
