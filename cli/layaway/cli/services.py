@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
@@ -34,9 +34,7 @@ from layaway.router.joining.tokens import JoinToken
 from layaway.shared.errors import ConfigurationError
 from layaway.shared.runtime.logs import configure_logs
 from layaway.shared.settings import Settings
-
-if TYPE_CHECKING:
-    from layaway.shared.runtime.reloading import SettingsSource
+from layaway.shared.settings.source import SettingsSource
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -147,9 +145,7 @@ def find_devices(specs: list[str]) -> list[dict[str, Any]]:
     raise ConfigurationError(cause or f"listing the devices failed with code {answer.returncode}")
 
 
-def _reloadable(read: Callable[[], Settings]) -> "SettingsSource":
-    from layaway.shared.runtime.reloading import SettingsSource
-
+def _reloadable(read: Callable[[], Settings]) -> SettingsSource:
     # Until the server listens, there is nothing to reload, and the signal would end the process.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     return SettingsSource(read)

@@ -37,9 +37,10 @@ from layaway.router.scheduling.scheduler import Scheduler
 from layaway.shared.errors import FailedPrecondition, LayawayError
 from layaway.shared.runtime import server
 from layaway.shared.runtime.auth import Caller, PublicGate
-from layaway.shared.runtime.reloading import Reloaded, SettingsSource
+from layaway.shared.runtime.reloading import Reloaded
 from layaway.shared.runtime.service import Service
 from layaway.shared.settings import Settings
+from layaway.shared.settings.source import SettingsSource
 from layaway.shared.state_folders import claim_state_dir
 from layaway.v1 import router_pb2, router_pb2_grpc
 

@@ -10,10 +10,10 @@ from layaway.scorer.loading import OFF, load_laya
 from layaway.scorer.runner import LayaRunner
 from layaway.scorer.servicer import ScorerServicer
 from layaway.shared.runtime.auth import InternalGate
-from layaway.shared.runtime.reloading import SettingsSource
 from layaway.shared.runtime.server import OnListening, run
 from layaway.shared.runtime.service import Service
 from layaway.shared.settings import Settings
+from layaway.shared.settings.source import SettingsSource
 from layaway.v1 import scorer_pb2, scorer_pb2_grpc
 
 

@@ -3,9 +3,9 @@
 import os
 
 from layaway.shared.errors import ConfigurationError
-from layaway.shared.runtime.reloading import SettingsSource
 from layaway.shared.runtime.server import OnListening, run
 from layaway.shared.settings import Settings
+from layaway.shared.settings.source import SettingsSource
 from layaway.worker.devices import default_spec, find_device
 from layaway.worker.threads import prepare_threads
 

@@ -17,8 +17,8 @@ from collections.abc import Callable
 
 from layaway.shared.errors import LayawayError
 from layaway.shared.runtime.logs import configure_logs
-from layaway.shared.runtime.reloading import SettingsSource
 from layaway.shared.settings import Settings
+from layaway.shared.settings.source import SettingsSource
 
 _PR_SET_PDEATHSIG = 1
 

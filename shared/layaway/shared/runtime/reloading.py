@@ -11,6 +11,7 @@ from prometheus_client import Counter
 from layaway.shared.errors import ConfigurationError, FailedPrecondition, LayawayError
 from layaway.shared.runtime.certificates import TLS_FILES, Certificates, read_pems
 from layaway.shared.settings import Settings
+from layaway.shared.settings.source import SettingsSource
 
 log = logging.getLogger(__name__)
 
@@ -21,16 +22,6 @@ class Reloaded:
 
     applied: list[str]
     need_restart: list[str]
-
-
-class SettingsSource:
-    """Where a server's settings come from. `read` raises ConfigurationError."""
-
-    def __init__(self, read: Callable[[], Settings]) -> None:
-        self.read = read
-
-    def report(self, error: str) -> None:
-        """Takes the outcome of a reload that a signal asked for. It is empty if all went well."""
 
 
 class Reloader:

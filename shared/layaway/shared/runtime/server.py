@@ -23,10 +23,11 @@ from layaway.shared.runtime.certificates import Certificates
 from layaway.shared.runtime.heap import return_freed_memory
 from layaway.shared.runtime.interceptor import Interceptor
 from layaway.shared.runtime.listeners import HttpServer, bind_grpc, is_loopback, join_address
-from layaway.shared.runtime.reloading import Reloader, SettingsSource
+from layaway.shared.runtime.reloading import Reloader
 from layaway.shared.runtime.service import Service
 from layaway.shared.runtime.systemd import notify_systemd
 from layaway.shared.settings import Settings
+from layaway.shared.settings.source import SettingsSource
 
 log = logging.getLogger(__name__)
 
