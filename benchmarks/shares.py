@@ -110,7 +110,7 @@ async def beside_a_batch(routers: Sequence[Process], rounds: int = 4) -> tuple:
     return quiet, loaded, loaded / quiet, max(beside), f"{throughput:.0%}"
 
 
-async def by_weight(routers_of: dict[str, Sequence[Process]], seconds: float = 40) -> list[str]:
+async def by_weight(routers_of: dict[str, Sequence[Process]], seconds: float = 30) -> list[str]:
     """Each key's tokens, as a part of what its weight entitles it to."""
     load = Load()
     async with (

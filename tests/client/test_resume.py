@@ -1,10 +1,12 @@
 """A reply outlives its router."""
 
 import signal
+import socket
+import struct
 import subprocess
 import threading
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 import pytest
 
@@ -86,6 +88,45 @@ async def test_the_async_client_resumes_too(routers, first):
         assert ids == stream.reply.ids
         assert stream.reply.timings.attempts[0].generated_tokens < 60
         assert (await client.status()).http_port == routers[1].http_port
+
+
+@contextmanager
+def name_server(*addresses):
+    """Gives these IPv4 addresses for any name. Yields its port."""
+
+    def answer():
+        while (received := server.recvfrom(512))[0]:
+            query, asker = received
+            end = query.index(b"\0", 12) + 5
+            asks_for_ipv4 = query[end - 4 : end - 2] == b"\0\1"
+            found = [socket.inet_aton(each) for each in addresses if asks_for_ipv4]
+            header = query[:2] + struct.pack(">5H", 0x8180, 1, len(found), 0, 0)
+            records = (struct.pack(">3HIH", 0xC00C, 1, 1, 0, 4) + each for each in found)
+            server.sendto(header + query[12:end] + b"".join(records), asker)
+
+    with socket.socket(type=socket.SOCK_DGRAM) as server:
+        server.bind(("127.0.0.1", 0))
+        answering = threading.Thread(target=answer)
+        answering.start()
+        try:
+            yield server.getsockname()[1]
+        finally:
+            server.sendto(b"", server.getsockname())
+            answering.join()
+
+
+def test_the_routers_behind_one_dns_name_stand_in_for_each_other(routers, monkeypatch):
+    monkeypatch.setenv("no_grpc_proxy", "routers.test")
+    (port,) = free_ports(1)
+    with (
+        SlowLink(routers[0].grpc_port, 1e9, ("127.0.0.1", port)) as one,
+        SlowLink(routers[1].grpc_port, 1e9, ("127.0.0.2", port)) as other,
+        name_server("127.0.0.1", "127.0.0.2") as dns,
+        Client(f"dns://127.0.0.1:{dns}/routers.test:{port}") as client,
+    ):
+        tokens = read(client.stream("Hello", **LONG), lambda: (one if one.used else other).cut())
+        assert one.used and other.used
+    assert sum(len(token.ids) for token in tokens) == 60
 
 
 def test_a_reply_waits_for_its_only_router_to_come_back(first):

@@ -7,6 +7,8 @@ import httpx2
 import pytest
 
 from layaway.client import Client, Overloaded, TooLong, build_request
+from layaway.router.server import Router
+from layaway.shared.settings import Settings
 from tests.http.test_every_protocol import ROUTES
 from tests.router.test_interruptions import REQUESTS
 from tests.support.calls import greedy
@@ -165,3 +167,8 @@ def test_the_status_does_not_say_whose_work_is_running(client):
     with endless(client("batch")):
         (work,) = wait_until(lambda: person.status().workers[0].models[0].work)
     assert not work.share
+
+
+async def test_metrics_name_no_key_unless_asked_to():
+    router = Router(Settings(keys={"nightly": {"key": "nightly-key"}}))
+    assert b"nightly" not in await router.metrics()

@@ -11,10 +11,10 @@ _PACKET = 8192
 class SlowLink:
     """Connections take turns, a packet each, as they do behind a router with a fair queue."""
 
-    def __init__(self, port, bytes_per_second):
+    def __init__(self, port, bytes_per_second, listen_on=("127.0.0.1", 0)):
         self._target, self._rate = ("127.0.0.1", port), bytes_per_second
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        self._listener = socket.create_server(listen_on)
+        self.address = "{}:{}".format(*self._listener.getsockname())
         self._sockets = []
         self._is_cut = False
         self._free_at = {"up": 0.0, "down": 0.0}
@@ -27,6 +27,10 @@ class SlowLink:
     def __exit__(self, *_):
         self._sockets.append(self._listener)
         self.cut()
+
+    @property
+    def used(self):
+        return bool(self._sockets)
 
     def cut(self):
         """Ends its connections, and each new one until `mend`."""

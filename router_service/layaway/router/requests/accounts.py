@@ -61,7 +61,7 @@ class _Account:
         self._drained_at = 0.0
 
     def check(self, request: AnyRequest, now: float) -> None:
-        """The members of one batch don't count against each other, or a large one never got in."""
+        """The members of one batch don't count against each other, so a large one can get in."""
         terms = request.caller.terms
         others = (each for each in self.unfinished if not each.came_with(request))
         if terms.max_slots or terms.tokens_per_minute:
@@ -100,10 +100,8 @@ class _Account:
         usage, terms = deepcopy(self.ended), key.terms
         usage.name, usage.weight = key.key_name, terms.weight
         usage.background = terms.priority == "background"
-        usage.max_slots, usage.tokens_per_minute = (
-            terms.max_slots or 0,
-            terms.tokens_per_minute or 0,
-        )
+        usage.max_slots = terms.max_slots or 0
+        usage.tokens_per_minute = terms.tokens_per_minute or 0
         usage.running = sum(each.placement is not None for each in self.unfinished)
         usage.waiting = len(self.unfinished) - usage.running
         for request in self.unfinished:
