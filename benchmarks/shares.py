@@ -110,7 +110,7 @@ async def beside_a_batch(routers: Sequence[Process], rounds: int = 4) -> tuple:
     return quiet, loaded, loaded / quiet, max(beside), f"{throughput:.0%}"
 
 
-async def by_weight(routers_of: dict[str, Sequence[Process]], seconds: float = 30) -> list[str]:
+async def by_weight(routers_of: dict[str, Sequence[Process]], seconds: float = 40) -> list[str]:
     """Each key's tokens, as a part of what its weight entitles it to."""
     load = Load()
     async with (
@@ -135,7 +135,7 @@ def two_routers() -> Iterator[list[Process]]:
         yield list(map(stack.enter_context, routers))
 
 
-def first_tokens(rows: dict[str, tuple]) -> None:
+def _print_first_tokens(rows: dict[str, tuple]) -> None:
     print_table(
         f"A question's first token beside another key's batch ({machine()})",
         ("", "idle (s)", "beside it (s)", "times idle", "worst (s)", "throughput"),
@@ -143,30 +143,34 @@ def first_tokens(rows: dict[str, tuple]) -> None:
     )
 
 
-def on_scripted_workers() -> None:
-    with two_routers() as (a, b):
-        first_tokens(
-            {
-                "scripted, one router": asyncio.run(beside_a_batch([a], rounds=2)),
-                "scripted, two routers": asyncio.run(beside_a_batch([a, b], rounds=2)),
-            }
-        )
-        layouts = {
-            "one router": dict.fromkeys(WEIGHTS, (a,)),
-            "two routers, every key at both": dict.fromkeys(WEIGHTS, (a, b)),
-            "two routers, the heaviest key alone at one": {"one": [a], "two": [a], "four": [b]},
-            "two routers, the lightest key alone at one": {"one": [a], "two": [b], "four": [b]},
+async def _on_scripted_workers(a: Process, b: Process) -> None:
+    _print_first_tokens(
+        {
+            "scripted, one router": await beside_a_batch([a], rounds=2),
+            "scripted, two routers": await beside_a_batch([a, b], rounds=2),
         }
-        print_table(
-            "Three busy keys' tokens, against what their weights entitle them to",
-            ("", *(f"weight {weight}" for weight in WEIGHTS.values())),
-            [(name, *asyncio.run(by_weight(layout))) for name, layout in layouts.items()],
-        )
+    )
+    layouts = {
+        "one router": dict.fromkeys(WEIGHTS, (a,)),
+        "two routers, every key at both": dict.fromkeys(WEIGHTS, (a, b)),
+        "two routers, the heaviest key alone at one": {"one": [a], "two": [a], "four": [b]},
+        "two routers, the lightest key alone at one": {"one": [a], "two": [b], "four": [b]},
+    }
+    print_table(
+        "Three busy keys' tokens, against what their weights entitle them to",
+        ("", *(f"weight {weight}" for weight in WEIGHTS.values())),
+        [(name, *await by_weight(layout)) for name, layout in layouts.items()],
+    )
+
+
+def on_scripted_workers() -> None:
+    with two_routers() as routers:
+        asyncio.run(_on_scripted_workers(*routers))
 
 
 def on_a_real_model() -> None:
     with Layaway(model_path(), _SLOTS, **_SETTINGS) as server:
-        first_tokens({"SmolLM2-135M": asyncio.run(beside_a_batch([server]))})
+        _print_first_tokens({"SmolLM2-135M": asyncio.run(beside_a_batch([server]))})
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 """Shares, on a virtual clock."""
 
+from itertools import product
 from random import Random
 
 import pytest
@@ -30,6 +31,18 @@ def test_busy_keys_are_served_by_their_weights(seed, routers):
     total = sum(share.weight for share in shares)
     for share in shares:
         assert written[share] / written.total() == pytest.approx(share.weight / total, rel=0.1)
+
+
+def test_weights_hold_when_every_key_uses_both_routers():
+    """The worker's own queue is then long, and replies are paused most often."""
+    fleet = Contention(routers=2)
+    lengths = {Share("a", 1): (40, 80), Share("b", 2): (2, 8), Share("c", 4): (8, 40)}
+    for share, router in product(lengths, range(2)):
+        fleet.keep_busy(share, 5, lengths[share], router=router)
+    fleet.run(3)
+    written = fleet.measure(60)
+    for share in lengths:
+        assert written[share] / written.total() == pytest.approx(share.weight / 7, rel=0.1)
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))

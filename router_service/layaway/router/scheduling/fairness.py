@@ -8,18 +8,22 @@ whose turn it is without talking to each other.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
 from layaway.router.scheduling.request import Request
 from layaway.router.scheduling.share import Share
 from layaway.router.scheduling.view import STATUS_LAG, ListedWork, StepCosts, WorkerView
+from layaway.v1.worker_pb2 import Work
 
 TURN_SECONDS = 2.0
 """A slot that a share holds counts as this much service to come. Shares that are paused for each
 other swap a slot about this often."""
+_MAX_TURNS_OWED = 8
 _ADVANCE_SECONDS = 0.05
+# A worker reports within this time that a reply has started.
+_STATUS_GAP = 0.1
 
 
 @dataclass(slots=True)
@@ -28,6 +32,8 @@ class _Ledger:
 
     service: dict[Share, float] = field(default_factory=dict)
     waiting: set[Share] = field(default_factory=set)
+    foreign: set[Share] = field(default_factory=set)
+    """Those with work from other routers, in whose queues they may be waiting too."""
     virtual_time: float = 0
     """The service that a share should have had by now. It never goes back."""
     advanced_at: float = float("-inf")
@@ -35,9 +41,9 @@ class _Ledger:
     def service_of(self, share: Share) -> float:
         return max(self.service.get(share, float("-inf")), self._floor(share))
 
-    def advance(self, waiting: set[Share]) -> None:
-        self.service |= {share: self.service_of(share) for share in waiting}
-        self.waiting = waiting
+    def advance(self, waiting: set[Share], foreign: set[Share]) -> None:
+        self.service |= {share: self.service_of(share) for share in waiting | foreign}
+        self.waiting, self.foreign = waiting, foreign
         self.virtual_time = max(self.virtual_time, self._pace())
         self.service = {
             share: had
@@ -46,10 +52,13 @@ class _Ledger:
         }
 
     def _floor(self, share: Share) -> float:
-        """A share can save up one turn and no more, which puts its first request before the others'
-        backlog. Background work has to wait for even that."""
-        may_save = share in self.waiting or not share.background
-        return self.virtual_time - may_save * TURN_SECONDS / share.weight
+        """An idle share saves up one turn, which puts its first request before the others' backlog.
+        One that is kept waiting may be owed several. Background work is owed one at most."""
+        if share.background:
+            turns = int(share in self.waiting)
+        else:
+            turns = _MAX_TURNS_OWED if share in self.waiting or share in self.foreign else 1
+        return self.virtual_time - turns * TURN_SECONDS / share.weight
 
     def _pace(self) -> float:
         """The heaviest share that waits sets it, because its service moves in the finest steps.
@@ -107,8 +116,10 @@ class Fairness:
         # This reads every worker, so it can't be done for each status of a large fleet.
         if now - ledger.advanced_at >= _ADVANCE_SECONDS:
             ledger.advanced_at = now
-            up = (each for each in self._workers if model in each.replicas and not each.unavailable)
-            ledger.advance(queued(model).union(*(each.waiting_shares(model) for each in up)))
+            up = [each for each in self._workers if model in each.replicas and not each.unavailable]
+            waiting = queued(model).union(*(each.waiting_shares(model) for each in up))
+            foreign = {it.share for each in up for it in each.stats[model].listed if it.foreign}
+            ledger.advance(waiting, foreign)
 
     def standings(self, model: str, promised: Iterable[Share] = ()) -> Standings:
         """`promised` has a share for each slot that is being freed for it."""
@@ -146,18 +157,36 @@ def _slot_seconds(
 
     A prefill holds up all the running replies, so its share pays for their slots meanwhile.
     """
-    running = {it.id: it for it in before if it.work.running}
+    running = [it for it in before if it.work.running]
     left = {it.id: it.work.prefill_tokens for it in after}
-    prefilled = {id: max(0, it.work.prefill_tokens - left.get(id, 0)) for id, it in running.items()}
-    tokens = sum(prefilled.values())
+    prefilled = [max(0, it.work.prefill_tokens - left.get(it.id, 0)) for it in running]
+    tokens = sum(prefilled)
     prefilling = min(seconds, tokens * costs.prefill_token) if costs else 0
 
     given: defaultdict[Share, float] = defaultdict(float)
-    for id, each in running.items():
-        part = prefilled[id] / tokens if tokens else 0
+    for each, own_tokens in zip(running, prefilled, strict=True):
+        part = own_tokens / tokens if tokens else 0
         given[each.share] += seconds - prefilling + len(running) * prefilling * part
-    begun = [it for it in after if it.work.running and it.id not in running]
-    step = costs.step_with(sum(it.work.running for it in after)) if costs else 0
-    for each in begun:
-        given[each.share] += min(seconds, each.work.generated_tokens * step)
+    for share, amount in _handovers(before, after, costs) if costs else ():
+        given[share] += max(-seconds, min(amount, seconds))
     return given
+
+
+def _handovers(
+    before: Sequence[ListedWork], after: Sequence[ListedWork], costs: StepCosts
+) -> Iterator[tuple[Share, float]]:
+    """What each reply that has just started has had, and the one whose slot it took therefore not.
+
+    Without this, a share would pay for a little more than it had each time that it was paused.
+    """
+    earlier = {it.id: it.work for it in before}
+    running = {it.id: it for it in after if it.work.running}
+    gone = [it for it in before if it.work.running and it.id not in running]
+    for each in running.values():
+        was = earlier.get(each.id, Work())
+        if not was.running:
+            written = max(0, each.work.generated_tokens - was.generated_tokens)
+            had = min(_STATUS_GAP, written * costs.step_with(len(running)))
+            yield each.share, had
+            if gone:
+                yield gone.pop().share, -had

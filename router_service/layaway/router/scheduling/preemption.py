@@ -12,6 +12,8 @@ from layaway.router.scheduling.view import Replica, WorkerView
 
 # A share must outrank another by this part of a slot, or the two would swap it at once.
 _MARGIN = 0.5
+# A worker gives a freed slot to its oldest request, of any share, so such a pause does less good.
+_WORKER_QUEUE_MARGIN = 1.0
 # When shares take turns at a slot, a reply runs this many times as long as it took to resume.
 _RUN_PER_RESUME = 10
 # A paused prefill is lost if its KV is evicted. So that it ends, it is paused only so often.
@@ -64,9 +66,11 @@ class Preemption:
         started = {each.id for each in worker.stats[model].listed if each.work.running}
         for share in sorted(worker.waiting_shares(model), key=lambda it: standings.rank(it, 0)):
             # The standings already count a request that has been sent to a worker.
-            replies = self._pausable(worker, model, share, standings.slots[share] == 1)
+            first = standings.slots[share] == 1
+            replies = self._pausable(worker, model, share, first)
             running = (each for each in replies if each.id in started)
-            if victim := _victim(running, standings, standings.rank(share, 0), _MARGIN):
+            margin = _MARGIN if first else _WORKER_QUEUE_MARGIN
+            if victim := _victim(running, standings, standings.rank(share, 0), margin):
                 victim.pause()
                 return
 
