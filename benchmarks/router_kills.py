@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from random import Random
 
-from benchmarks.faults import REQUESTS
+from benchmarks.faults import SCRIPTED
 from benchmarks.harness import machine, print_table
 from layaway.client import Client, LayawayError
 from layaway.v1 import generation_pb2 as pb
@@ -21,6 +21,7 @@ from tests.support.routing import status, worker
 from tests.support.scripted import scripted
 from tests.support.stack import Process, wait_until
 
+_REQUESTS = SCRIPTED.requests
 _CLIENTS = 10
 """More than the workers have slots, so that some requests are killed in the queue."""
 
@@ -42,10 +43,10 @@ def run(routers: list[Process], kills: int) -> Counter[str]:
     def keep_asking(own: int) -> Counter[str]:
         tally: Counter[str] = Counter()
         while not over.is_set():
-            number = (own + tally["replies"]) % len(REQUESTS)
+            number = (own + tally["replies"]) % len(_REQUESTS)
             # With a salt of its own, a reply can find no KV but what it has left itself.
             request = pb.GenerateRequest(cache_salt=f"{own} {tally['replies']}")
-            request.MergeFrom(REQUESTS[number])
+            request.MergeFrom(_REQUESTS[number])
             tally["replies"] += 1
             try:
                 said, resumed, cached = _read(client, request)
@@ -59,7 +60,7 @@ def run(routers: list[Process], kills: int) -> Counter[str]:
 
     addresses = [router.address for router in routers]
     with Client(addresses, timeout=120) as client, ThreadPoolExecutor(_CLIENTS) as pool:
-        expected = [_read(client, request)[0] for request in REQUESTS]
+        expected = [_read(client, request)[0] for request in _REQUESTS]
         tallies = [pool.submit(keep_asking, number) for number in range(_CLIENTS)]
         try:
             for _ in range(kills):
