@@ -11,7 +11,7 @@ from layaway.worker.engine.job import EngineJob
 from layaway.worker.kv_cache.conversation import CacheKey
 from layaway.worker.reply import Output, RunningReply
 
-_GRAMMAR_SECONDS = 0.01
+_GRAMMAR_SECONDS = 0.02
 """How long the device's thread waits for one reply's grammar in a step."""
 _GRAMMAR_THREADS = ThreadPoolExecutor(256, "grammar")
 """A thread is started only when all the others are busy, so a slow grammar delays no other."""
@@ -38,6 +38,8 @@ class GenerationJob(EngineJob):
         self.known: Sequence[int] = ()
         """Replayed or forced tokens that need logits. They run as a draft that always holds."""
         self._final_hashes = final_hashes
+        self._patience = 0.0
+        """What is left of `_GRAMMAR_SECONDS` in this step."""
         while self._commit_one_known():
             pass
         reply.prepare()
@@ -57,10 +59,10 @@ class GenerationJob(EngineJob):
     def consume(self, rows: Rows, draft: Sequence[int]) -> int:
         # Each token is sampled as usual. The draft only decides whether the next row is valid, so
         # speculation can't change the distribution.
-        kept, deadline = 0, time.monotonic() + _GRAMMAR_SECONDS
+        kept, self._patience = 0, _GRAMMAR_SECONDS
         for row in rows:
             self._commit(row)
-            if kept == len(draft) or self.tokens[-1] != draft[kept] or not self._prepare(deadline):
+            if kept == len(draft) or self.tokens[-1] != draft[kept] or not self._prepare():
                 break
             kept += 1
             if self.reply.finished:
@@ -68,19 +70,22 @@ class GenerationJob(EngineJob):
         if not self.known:
             self.drafted += len(draft)
             self.accepted += kept
-        self._commit_known(deadline)
+        self._commit_known()
         return kept
 
     def go_on(self) -> None:
         self._collect()
-        self._commit_known(time.monotonic() + _GRAMMAR_SECONDS)
+        self._patience = _GRAMMAR_SECONDS
+        self._commit_known()
 
-    def _prepare(self, deadline: float) -> bool:
-        """Whether the grammar is ready for the next token by the deadline."""
+    def _prepare(self) -> bool:
+        """Whether the grammar is ready for the next token in time."""
         if not self.preparing and not self.reply.prepared:
             self.preparing = _GRAMMAR_THREADS.submit(self.reply.prepare)
-            if wait([self.preparing], deadline - time.monotonic()).done:
+            began = time.monotonic()
+            if wait([self.preparing], self._patience).done:
                 self._collect()
+            self._patience -= time.monotonic() - began
         return not self.preparing
 
     def _collect(self) -> None:
@@ -89,8 +94,9 @@ class GenerationJob(EngineJob):
         if done:
             done.result()
 
-    def _commit_known(self, deadline: float) -> None:
-        while self._prepare(deadline) and self._commit_one_known():
+    def _commit_known(self) -> None:
+        deadline = time.monotonic() + self._patience
+        while self._prepare() and self._commit_one_known():
             if time.monotonic() > deadline and not self.done:
                 # A long run of forced tokens goes on after the others' next step.
                 self.preparing = _GRAMMAR_THREADS.submit(self.reply.prepare)
