@@ -169,3 +169,23 @@ def test_a_long_text_is_tokenized_whole_across_slices(fleet):
     assert "".join(token["piece"] for token in with_pieces) == text
     assert [token["id"] for token in with_pieces] == tokens()
     assert tokens(content="", with_pieces=True) == []
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="relies on a setting of glibc's allocator")
+def test_the_parts_of_a_refused_upload_are_freed(uncollected):
+    router, rounds = uncollected[0].stub, 60
+    reply(router, session="s", max_tokens=1)
+    state = save(router, "m", "s")
+    head = state[:24] + struct.pack("<Q", 2 << 30) + state[32:]
+    parts = [pb.RestoreStateRequest(data=data) for data in (head, *[bytes(1 << 20)] * 32)]
+
+    def parts_held_after(times):
+        for _ in range(times):
+            with refused("INVALID_ARGUMENT", "can't have a payload"):
+                router.RestoreState(iter(parts))
+        reply(router, max_tokens=1)
+        return [psutil.Process(each.pid).memory_info().rss >> 20 for each in uncollected]
+
+    before, after = parts_held_after(10), parts_held_after(rounds)
+    grown = [late - early for early, late in zip(before, after, strict=True)]
+    assert max(grown) < rounds / 6, grown

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import aclosing, asynccontextmanager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, TypeAlias
@@ -60,21 +60,21 @@ class Interceptor(grpc.aio.ServerInterceptor):
             deserialize = handler.request_deserializer
             return await offload_if_large(len(data), lambda: parse(data, deserialize))
 
-        async def parsed(request: Any) -> Any:
+        async def parsed(request: Any, call: Call) -> Any:
             # Parsing costs memory, so it waits until the caller has been admitted.
             if handler.request_streaming:
-                return (await message(data) async for data in _unless_idle(request))
+                return (await message(data) async for data in _unless_idle(call))
             return await message(request)
 
         async def unary(request: Any, call: Any) -> Any:
             async with self._admitted(rpc, call, handler.request_streaming):
-                return await method(await parsed(request), call)
+                return await method(await parsed(request, call), call)
 
         async def stream(request: Any, call: Any) -> None:
             # The generator is closed here, so that its slot doesn't wait for garbage collection.
             async with (
                 self._admitted(rpc, call, handler.request_streaming),
-                aclosing(method(await parsed(request), call)) as responses,
+                aclosing(method(await parsed(request, call), call)) as responses,
             ):
                 async for response in responses:
                     await call.write(response)
@@ -130,15 +130,16 @@ class Interceptor(grpc.aio.ServerInterceptor):
             self._uploads[tenant] -= 1
 
 
-async def _unless_idle(upload: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
-    parts, seconds = aiter(upload), limits.UPLOAD_IDLE_SECONDS
+async def _unless_idle(call: Call) -> AsyncIterator[bytes]:
+    """gRPC's own iterator would keep the last part of a refused upload, in a reference cycle."""
+    seconds = limits.UPLOAD_IDLE_SECONDS
     while True:
         try:
             async with asyncio.timeout(seconds):
-                data = await anext(parts, None)
+                data = await call.read()
         except TimeoutError:
             raise DeadlineExceeded(f"the upload's next part didn't come in {seconds} s") from None
-        if data is None:
+        if not isinstance(data, bytes):
             return
         yield data
 
