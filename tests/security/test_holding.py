@@ -173,7 +173,7 @@ def test_a_long_text_is_tokenized_whole_across_slices(fleet):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="relies on a setting of glibc's allocator")
 def test_the_parts_of_a_refused_upload_are_freed(uncollected):
-    router, rounds = uncollected[0].stub, 60
+    router, rounds = uncollected[0].stub, 160
     reply(router, session="s", max_tokens=1)
     state = save(router, "m", "s")
     head = state[:24] + struct.pack("<Q", 2 << 30) + state[32:]
@@ -188,4 +188,5 @@ def test_the_parts_of_a_refused_upload_are_freed(uncollected):
 
     before, after = parts_held_after(10), parts_held_after(rounds)
     grown = [late - early for early, late in zip(before, after, strict=True)]
-    assert max(grown) < rounds / 6, grown
+    # gRPC's buffers vary by tens of parts, and the fault was one part for each upload.
+    assert max(grown) < rounds / 2, grown
