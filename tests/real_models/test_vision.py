@@ -11,7 +11,8 @@ from tests.support.routing import child
 from tests.support.stack import Process
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
-QUESTION = "What colour is the shape, and what shape is it?"
+COLOUR, SHAPE = "What colour is the shape?", "What shape is this?"
+"""Asked both at once, a model this small answers only one."""
 PICTURES = [("red", "circle"), ("blue", "square"), ("green", "triangle")]
 
 
@@ -23,7 +24,7 @@ def server(tmp_path_factory):
 
 
 def conversation(image, *later):
-    content = [{"type": "image", "image": image}, {"type": "text", "text": QUESTION}]
+    content = [{"type": "image", "image": image}, {"type": "text", "text": COLOUR}]
     turns = zip(["user", "assistant"] * 2, [content, *later], strict=False)
     return [{"role": role, "content": each} for role, each in turns]
 
@@ -35,9 +36,8 @@ def encoded(server):
 @pytest.mark.parametrize(("number", "over"), list(enumerate([over_grpc, *OVER_HTTP])))
 def test_it_names_the_colour_and_the_shape(server, number, over):
     colour, kind = PICTURES[number % len(PICTURES)]
-    answer = over(server, "m", shape(colour, kind), QUESTION).lower()
-    assert colour in answer
-    assert kind in answer
+    assert colour in over(server, "m", shape(colour, kind), COLOUR).lower()
+    assert kind in over(server, "m", shape(colour, kind), SHAPE).lower()
 
 
 def test_a_second_question_encodes_nothing_even_after_a_restart(server):
@@ -67,9 +67,9 @@ def test_the_reply_survives_a_killed_worker(server):
             if number == 0:
                 child(server, "cpu").kill()
         reply = stream.reply
-    assert [attempt.outcome for attempt in reply.timings.attempts] == ["unavailable", "ok"]
+    lost, last = reply.timings.attempts
+    assert 0 < lost.generated_tokens == 24 - last.generated_tokens < 24
     assert "blue" in reply.text.lower()
-    assert "square" in reply.text.lower()
 
 
 @pytest.mark.parametrize(
