@@ -1,6 +1,7 @@
 """Fitting models to a GPU. What llama.cpp allocated is read from its own log."""
 
 import re
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,8 +11,11 @@ from layaway.v1.worker_pb2 import MODEL_STATE_WARM
 from layaway.worker import libllama
 from layaway.worker.backends.base import Chunk
 from layaway.worker.backends.llama.backend import LlamaBackend
+from layaway.worker.backends.llama.fitting import Offload
+from layaway.worker.backends.llama.weights import Weights
 from layaway.worker.devices import Device
 from layaway.worker.libllama import lib
+from layaway.worker.residency.draft import DraftLoader
 from tests.support import ggufs
 from tests.support.calls import model_status, named, refused, reply
 from tests.support.stack import Process
@@ -118,6 +122,38 @@ def test_a_hybrids_states_count_on_a_tight_card(activate, tmp_path):
     assert allocated <= budget
     assert context.geometry.fit.gpu_layers < context.geometry.fit.layers
     assert_computes_as_the_cpu(context, activate, path)
+
+
+@measuring
+@pytest.mark.parametrize("kind", ["encoder", "split"])
+def test_encoders_and_split_files_are_predicted_too(activate, tmp_path, kind):
+    write = {
+        "encoder": ggufs.write_encoder,
+        "split": partial(ggufs.write_llama, tensors_per_part=8),
+    }
+    context, allocated = activate(write[kind](tmp_path / "m.gguf"))
+    assert context.geometry.device_bytes == pytest.approx(allocated, rel=0.05)
+
+
+@measuring
+def test_a_dry_run_asks_for_no_pinned_buffer(gpu, models, caplog):
+    """CUDA's pinned buffers are its first card's, so asking would open that card."""
+    with caplog.at_level("DEBUG", "layaway.worker"):
+        Weights(models["llama"], devices=gpu.handles, offload=Offload(2), dry=True).close()
+    assert "CPU model buffer" in caplog.text
+    assert "Host model buffer" not in caplog.text
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_draft_model_is_whole_on_the_gpu(gpu, models, caplog, kind):
+    source = str(models[kind])
+    target = LlamaBackend(settings := ModelSettings(source=source, draft=source), gpu)
+    loader = DraftLoader(settings, gpu)
+    loader.inspect(target.inspect())
+    with caplog.at_level("INFO", "layaway.worker"):
+        loader.open(target.load()).close()
+    assert re.search(r"\b(\d+) of \1 layers go to", caplog.text)
+    assert loader.device_bytes <= loader.required_bytes * 1.01
 
 
 def test_a_failed_activation_is_tried_again_smaller(activate, smol, monkeypatch):

@@ -99,6 +99,11 @@ def test_the_header_gives_each_layers_experts(tmp_path):
     assert total == pytest.approx(path.stat().st_size, rel=0.01)
 
 
+def test_an_encoder_is_estimated_without_logits(tmp_path, tiny_llama):
+    assert describe_tensors(tiny_llama).vocabulary > 0
+    assert describe_tensors(ggufs.write_encoder(tmp_path / "m.gguf")).vocabulary == 0
+
+
 def backend_of(path, kind="cpu", **settings):
     backend = LlamaBackend(ModelSettings(source=str(path), **settings), Device(kind=kind))
     backend.inspect()
@@ -139,10 +144,11 @@ def test_only_a_failed_allocation_is_tried_again_smaller(tiny_llama, monkeypatch
     assert tried == pytest.approx(sizes, rel=0.02)
 
 
-def test_the_cpu_activates_a_warm_model_whose_file_is_gone(tmp_path):
-    backend = backend_of(path := ggufs.write_llama(tmp_path / "m.gguf"))
+@pytest.mark.parametrize("tensors_per_part", [0, 8])
+def test_the_cpu_activates_a_warm_model_whose_file_is_gone(tmp_path, tensors_per_part):
+    backend = backend_of(ggufs.write_llama(tmp_path / "m.gguf", tensors_per_part=tensors_per_part))
     backend.load()
-    path.unlink()
+    max(tmp_path.glob("*.gguf")).unlink()
     context = backend.activate(1 << 30)
     assert context.decode([Chunk(0, 0, [70], 1)]).any()
     context.close()

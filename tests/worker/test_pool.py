@@ -2,6 +2,7 @@
 
 from random import Random
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import httpx2
 import psutil
@@ -143,7 +144,8 @@ def test_the_default_budget_leaves_the_cpu_room_to_copy_its_pool(kind, memory, c
     budget = budgets.MemoryBudget(Device(kind=kind, memory_bytes=memory), WorkerSettings())
     facts = budget.fit_context(facts, ModelSettings(source="m"))
     assert facts.context == context
-    budget.holders.append(lambda: facts.bytes_with(1000))
+    budget.add_holder(model := Mock(device_bytes=facts.bytes_with(1000)))
+    assert budget.used == model.device_bytes
     assert budget.spare(facts, budget.used) <= context - 1000
 
 

@@ -70,13 +70,14 @@ def read_tensor_layout(metadata: Metadata, tensors: list[TensorInfo]) -> TensorL
     width, inner = most("embedding_length"), most("feed_forward_length")
     routed = most("expert_used_count") * max(most("expert_feed_forward_length") or inner, width)
     embedded = (each.elements for each in tensors if each.name == "token_embd.weight")
+    has_logits = metadata.get("{arch}.attention.causal") is not False
     return TensorLayout(
         input_bytes=input_bytes,
         output_bytes=sum(other.values()) - input_bytes + tied_bytes,
         layer_bytes=tuple(layer_bytes),
         expert_bytes=tuple(expert_bytes),
         activation_values=4 * width + 3 * max(inner, routed, 3 * most("ssm.inner_size")),
-        vocabulary=next(embedded, 0) // max(width, 1),
+        vocabulary=next(embedded, 0) // max(width, 1) if has_logits else 0,
         heads=most("attention.head_count"),
     )
 

@@ -32,6 +32,7 @@ class TensorLayout:
     activation_values: int
     """About the most values that a layer holds at once for a token."""
     vocabulary: int
+    """The logits of a token. An encoder has none."""
     heads: int
 
 

@@ -7,6 +7,9 @@ from layaway.worker.backends.registry import open_backend
 from layaway.worker.devices import Device
 from layaway.worker.speculation.draft_model import DraftModel, check_vocabularies
 
+_GPU_MARGIN = 1.1
+"""A draft gets only the room that it asked for, so a low estimate would leave layers on the CPU."""
+
 
 class DraftLoader:
     """Its calls block. Its KV pool holds one context, since drafting pays only in small batches."""
@@ -19,6 +22,7 @@ class DraftLoader:
         own |= {"projector": "off"}
         settings = target.model_copy(update=own | {"ctx": target.ctx or DEFAULT_CONTEXT})
         self._backend = open_backend(settings, device)
+        self._margin = 1 if device.is_cpu else _GPU_MARGIN
         self.required_bytes = self.device_bytes = 0
 
     def inspect(self, target: Facts) -> None:
@@ -28,7 +32,7 @@ class DraftLoader:
                 f"the draft model {self._source} can't take back a token, as drafting needs"
             )
         if Capability.SPECULATION in target.capabilities:
-            self.required_bytes = self._facts.required_bytes
+            self.required_bytes = int(self._facts.required_bytes * self._margin)
 
     def open(self, target: Vocabulary) -> DraftModel:
         try:

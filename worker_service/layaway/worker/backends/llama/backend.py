@@ -133,6 +133,11 @@ class LlamaBackend:
         )
         try:
             return fitter.plan(memory)
+        except FailedPrecondition:
+            if not (self._device.is_cpu and self._mapped):
+                raise
+            # The CPU runs what it has mapped, even if a later part of the file has gone since.
+            return replace(fitter, predict=self._estimate).plan(memory)
         finally:
             self._dry_run.unload()
 

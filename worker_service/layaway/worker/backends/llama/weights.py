@@ -53,7 +53,10 @@ class Weights:
             override = _Override(pattern.encode(), libllama.cpu_buffer_type())
             self._overrides = (_Override * 2)(override)  # The second is null, and ends the list.
             params.tensor_buft_overrides = ctypes.addressof(self._overrides)
-        params.use_extra_bufts = repack
+        # A real load maps what stays on the CPU. A dry one would choose pinned buffers for it,
+        # and CUDA's are the first card's, which it would then open, whatever the worker's card.
+        params.no_host = dry
+        params.use_extra_bufts = repack and not dry
         params.vocab_only = vocabulary_only
         params.no_alloc = dry
         if dry:
