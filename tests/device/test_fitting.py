@@ -153,7 +153,7 @@ def test_a_draft_model_is_whole_on_the_gpu(gpu, models, caplog, kind):
     with caplog.at_level("INFO", "layaway.worker"):
         loader.open(target.load()).close()
     assert re.search(r"\b(\d+) of \1 layers go to", caplog.text)
-    assert loader.device_bytes <= loader.required_bytes * 1.01
+    assert loader.device_bytes <= loader.required_bytes
 
 
 def test_a_failed_activation_is_tried_again_smaller(activate, smol, monkeypatch):

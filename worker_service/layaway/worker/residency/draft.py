@@ -18,9 +18,10 @@ class DraftLoader:
 
     def __init__(self, target: ModelSettings, device: Device) -> None:
         self._source = target.draft or ""
-        own = {"source": self._source, "draft": None, "kv_tokens": None, "gpu_layers": None}
+        ctx = target.ctx or DEFAULT_CONTEXT
+        own = {"source": self._source, "draft": None, "kv_tokens": ctx, "gpu_layers": None}
         own |= {"projector": "off"}
-        settings = target.model_copy(update=own | {"ctx": target.ctx or DEFAULT_CONTEXT})
+        settings = target.model_copy(update=own | {"ctx": ctx})
         self._backend = open_backend(settings, device)
         self._margin = 1 if device.is_cpu else _GPU_MARGIN
         self.required_bytes = self.device_bytes = 0
