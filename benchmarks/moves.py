@@ -7,27 +7,28 @@ from itertools import pairwise
 
 from benchmarks.harness import machine, medians, print_table
 from benchmarks.texts import handbook
-from benchmarks.two_workers import SLOTS, has_two_cores, two_workers, uncached
+from benchmarks.two_workers import has_two_cores, two_workers, uncached
 from layaway.v1 import generation_pb2 as pb
 from layaway.v1 import router_pb2
 from tests.support.calls import together
-from tests.support.routing import fleet, until_token, wait_idle, worker
+from tests.support.routing import fleet, status, until_token, wait_idle, worker
 from tests.support.scripted import scripted
 from tests.support.stack import Process
 
 _CONTEXT = 4000
+_SLOTS = 8
 _ROUNDS = 3
 _TOKENS_BEFORE, _TOKENS_AFTER = 30, 20
 _PREFILLED = "layaway_worker_prefill_tokens_total"
 
 
 def _watch_a_move(router: Process, source: Process, target: Process, ids: list[int]) -> tuple:
-    """A reply shares its worker with three others, and then an idle worker comes back."""
+    """A reply shares its worker with seven others, and then an idle worker comes back."""
     router.stub.Drain(router_pb2.DrainRequest(worker="slow"))
     params = pb.Params(max_tokens=600, ignore_eos=True, seed=1, speculation=False)
     stream = router.stub.Generate(pb.GenerateRequest(token_ids=ids, params=params))
     until_token(stream)
-    others = [source.stub.Generate(uncached(600)) for _ in range(SLOTS - 1)]
+    others = [source.stub.Generate(uncached(600)) for _ in range(_SLOTS - 1)]
     prefilled, before, after, moved = target.metric(_PREFILLED), [], [], False
     for event in stream:
         if event.HasField("route"):
@@ -40,11 +41,11 @@ def _watch_a_move(router: Process, source: Process, target: Process, ids: list[i
             break
     for call in (stream, *others):
         call.cancel()
-    assert moved, "the reply didn't move"
+    assert moved, f"the reply didn't move: {status(router).workers}"
     wait_idle(router)
     target.stub.ClearState(pb.ClearStateRequest(all=True))
 
-    spans = router.stub.GetStatus(router_pb2.GetStatusRequest()).timelines[0].spans
+    spans = status(router).timelines[0].spans
     copy = next(span for span in spans if span.stage == router_pb2.REQUEST_STAGE_MOVE)
     gaps = [1000 * (later - earlier) for earlier, later in pairwise(before + after)]
     switch = len(before) - 1
@@ -58,7 +59,7 @@ def _watch_a_move(router: Process, source: Process, target: Process, ids: list[i
 def move_behind_a_long_prompt() -> None:
     with (
         tempfile.TemporaryDirectory() as folder,
-        two_workers(folder, ctx=_CONTEXT + 1024, busy_loops=0) as workers,
+        two_workers(folder, ctx=_CONTEXT + 1024, slots=_SLOTS, busy_loops=0) as workers,
         Process(folder, "router", worker=[each.address for each in workers]) as router,
     ):
         ids = router.stub.Tokenize(pb.TokenizeRequest(text=handbook(0, 400))).ids[:_CONTEXT]

@@ -26,11 +26,11 @@ def has_two_cores() -> bool:
 
 
 @contextmanager
-def two_workers(folder, ctx=512, busy_loops=2):
+def two_workers(folder, ctx=512, slots=SLOTS, busy_loops=2):
     """Yields the workers `fast` and `slow`."""
     cores = allowed_cores()
     with ExitStack() as stack:
-        settings = {"slots": SLOTS, "ctx": ctx, "preload": True}
+        settings = {"slots": slots, "ctx": ctx, "preload": True}
         for _ in range(busy_loops):
             stack.enter_context(busy_loop(cores[1]))
         yield [

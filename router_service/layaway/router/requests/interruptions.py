@@ -79,8 +79,8 @@ class Interruptions:
                 await self._prepare_move(request, link)
             await link.ask(link.worker.PauseReply, ReplyRequest(call_id=request.id), request.caller)
         except (LayawayError, TimeoutError) as error:
-            log.debug("a reply stays on %s: %r", source, error)
             if request.destination:
+                log.info("a reply stays on %s: %r", source, error)
                 self._mover.abandon(request)
                 request.timeline.enter(timeline.DECODE, source)
             await asyncio.sleep(_RETRY_SECONDS)

@@ -21,8 +21,6 @@ _SPLIT_DRIFT = 0.3
 _OUTLIER = 6
 _DOUBLING_CONTEXT = 2048
 """About the shortest context that doubles a token's cost, as it does for a small model on a CPU."""
-_ATTENTION_SLOWNESS = 2
-"""A byte of KV takes about this many times as long as a byte of weights."""
 
 
 class StepShape(NamedTuple):
@@ -67,9 +65,13 @@ class SpeedModel:
         return sum(cost * count for cost, count in zip(self.costs, (1, *shape), strict=False))
 
     def guess_context_costs(self, kv_token_bytes: int, weight_bytes: int) -> None:
-        """Calibration is too short to show them, so they start from the bytes that a step reads."""
+        """Calibration is too short to show them, so they start from the bytes that a step reads.
+
+        That errs on the low side. A guess that was too high would keep away the long prompts that
+        could correct it.
+        """
         if not (self.row_context or self.prefill_context):
-            share = _ATTENTION_SLOWNESS * kv_token_bytes / max(weight_bytes, 1)
+            share = kv_token_bytes / max(weight_bytes, 1)
             share = min(share, 1 / _DOUBLING_CONTEXT)
             self.row_context = share * self.predict(1)
             self.prefill_context = share * self.prefill_token
