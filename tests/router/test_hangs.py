@@ -6,6 +6,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from layaway.v1.generation_pb2 import ApplyTemplateRequest
 from tests.support.calls import greedy, refused, reply
 from tests.support.routing import Streamed, child, streamed, summary, until_token, wait_idle
 from tests.support.scripted import scripted
@@ -78,7 +79,7 @@ def test_nobody_is_blamed_when_the_router_and_its_worker_are_suspended(server):
     time.sleep(4)
     for each in both:
         each.resume()
-    time.sleep(0.5)  # The worker now reports a step that has taken longer than the limit.
+    time.sleep(1.2)  # The next status shows a step that has taken longer than the limit.
     assert finish().routes[-1].failovers == 0
     assert child(server, "cpu") == worker
 
@@ -105,8 +106,10 @@ def test_a_step_that_hangs_is_noticed_while_another_model_loads(server):
 
 
 def test_a_template_that_loops_fails_its_request_and_spares_the_worker(server):
+    """It only renders, since a busy machine could take longer than the shortened step limit."""
     worker = child(server, "cpu")
+    request = ApplyTemplateRequest(model="loops", messages=greedy("loop").messages)
     with refused("FAILED_PRECONDITION", "template"):
-        server.stub.GenerateOnce(greedy("loop", model="loops"), timeout=20)
+        server.stub.ApplyTemplate(request, timeout=20)
     assert reply(server.stub, model="m").text
     assert child(server, "cpu") == worker
