@@ -56,8 +56,10 @@ def screen(request: Request, workers: Sequence[WorkerView], now: float) -> Scree
             lambda worker: request.resumability.way_on(worker.replicas[request.model]) != Way.TEXT,
             "it could only continue the reply's text",
         )
+    # An upstream's weights aren't known, so a reply that began on one has none to keep to.
+    if begun_on and (weights := begun_on.fingerprint):
         screening.prefer(
-            lambda worker: worker.replicas[request.model].fingerprint in ("", begun_on.fingerprint),
+            lambda worker: worker.replicas[request.model].fingerprint in ("", weights),
             "the reply began on other weights",
         )
     if request.pauses:

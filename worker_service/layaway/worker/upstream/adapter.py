@@ -21,6 +21,9 @@ DEVICE = "upstream"
 
 _HEARTBEAT_SECONDS = 0.8
 _MIN_GAP_SECONDS = 0.1
+# Routers charge a key only for work that a status has listed. Reporting it at once would hold up
+# the request on its way to the upstream.
+_ARRIVAL_REPORT_SECONDS = 0.05
 
 
 class Adapter:
@@ -58,6 +61,8 @@ class Adapter:
         call = UpstreamCall(work, replica.model.loaded, tokens)
         replica.calls.append(call)
         self._open_calls += 1
+        changed = self.catalogue.changes.notify
+        report = asyncio.get_running_loop().call_later(_ARRIVAL_REPORT_SECONDS, changed)
         try:
             with (
                 count_outcome(metrics.REQUESTS, replica.name),
@@ -72,7 +77,8 @@ class Adapter:
         finally:
             replica.calls.remove(call)
             self._open_calls -= 1
-            self.catalogue.changes.notify()
+            report.cancel()
+            changed()
 
     async def drain(self) -> None:
         self.draining = True
