@@ -5,6 +5,7 @@ import ipaddress
 import socket
 import ssl
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from urllib.parse import unquote
 
 import grpc
@@ -35,6 +36,7 @@ def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
+@lru_cache(256)
 def is_loopback(host: str) -> bool:
     try:
         # A socket that takes both families shows IPv4 callers with this prefix.

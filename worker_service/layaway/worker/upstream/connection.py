@@ -5,6 +5,7 @@ import os
 import ssl
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import aclosing, asynccontextmanager, contextmanager
+from functools import lru_cache
 from time import monotonic
 from typing import Any
 
@@ -29,6 +30,8 @@ _TIMEOUT = {"connect": 5}
 _IDLE_SECONDS = 4
 _QUOTED_CHARACTERS = 300
 _MALFORMED = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
+
+_parsed_url = lru_cache(64)(httpx2.URL)
 
 
 class Refusal(Unimplemented):
@@ -77,9 +80,9 @@ class Connection:
             pass
         return True
 
-    async def events(self, url: str, body: Json) -> AsyncGenerator[Json, None]:
+    async def events(self, url: str, body: Json, keep_alive: bool) -> AsyncGenerator[Json, None]:
         """Server-sent events."""
-        async with self._open(url, body) as response:
+        async with self._open(url, body, keep_alive) as response:
             async for event in httpx2.EventSource(response, limits.MESSAGE_BYTES):
                 if event.data and event.data != "[DONE]":
                     yield self._event(event.data)
@@ -107,12 +110,19 @@ class Connection:
         return Unavailable(f"upstream {self.name} {what}")
 
     @asynccontextmanager
-    async def _open(self, url: str, body: Json | None) -> AsyncIterator[httpx2.Response]:
+    async def _open(
+        self, url: str, body: Json | None, keep_alive: bool = True
+    ) -> AsyncIterator[httpx2.Response]:
         """Leaving early closes the connection, which is how an upstream learns of a cancel."""
         try:
             method = "GET" if body is None else "POST"
+            headers = self._headers if keep_alive else self._headers | {"connection": "close"}
             request = httpx2.Request(
-                method, url, headers=self._headers, json=body, extensions={"timeout": _TIMEOUT}
+                method,
+                _parsed_url(url),
+                headers=headers,
+                json=body,
+                extensions={"timeout": _TIMEOUT},
             )
             async with aclosing(await self._transport.handle_async_request(request)) as response:
                 response.request = request

@@ -36,6 +36,8 @@ _UNFINISHED = ReplyRequest(
 
 class LlamaServerDialect(TokenizingDialect):
     name = "llama-server"
+    # Some versions promise to, and then close it. A request sent in between would be lost.
+    keeps_alive = False
     option_names = {
         **OpenAiDialect.option_names,
         **same_names("top_k min_p repeat_penalty repeat_last_n ignore_eos"),

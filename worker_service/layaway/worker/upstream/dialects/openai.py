@@ -28,6 +28,8 @@ _STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 class OpenAiDialect(Dialect):
     name = "OpenAI-compatible"
     answers_while_busy = False
+    keeps_alive = True
+    """A connection can be used again after a stream."""
     option_names = same_names(
         "max_tokens temperature top_p seed stop frequency_penalty presence_penalty logit_bias"
     )
@@ -47,7 +49,7 @@ class OpenAiDialect(Dialect):
         try:
             route, body = await self._body(request)
             url = f"{self._connection.api}/{route}"
-            async with aclosing(self._connection.events(url, body)) as events:
+            async with aclosing(self._connection.events(url, body, self.keeps_alive)) as events:
                 async for event in events:
                     yield self._chunk(event, request.reply)
         except Refusal as refusal:
