@@ -8,13 +8,17 @@ import httpx2
 import pytest
 
 from layaway.client import Client
+from layaway.router.fleet.settings_checks import check_serve
+from layaway.router.server import Router
 from layaway.shared.errors import (
+    ConfigurationError,
     FailedPrecondition,
     NotFound,
     PermissionDenied,
     Unauthenticated,
     Unavailable,
 )
+from layaway.shared.settings import Settings
 from layaway.shared.settings.loading import load_settings
 from tests.support.certificates import write_certificates
 from tests.support.routing import worker
@@ -152,3 +156,18 @@ def test_renewed_certificates_and_keys_are_noticed_and_systemd_is_told(tmp_path,
 def test_a_folder_with_no_key_is_refused(tmp_path):
     with pytest.raises(FailedPrecondition, match="has no key"):
         load_settings({"keys_dir": str(tmp_path)}, environment={})
+
+
+async def test_a_server_that_started_with_no_model_says_that_one_needs_a_restart():
+    settings = Settings(worker=["127.0.0.1:1"])
+    changed = Settings(worker=settings.workers, models=MODELS)
+    with pytest.raises(ConfigurationError, match="models need a restart"):
+        await Router(settings, local=[]).reconfigure(changed)
+
+
+def test_a_rule_keeps_its_model_once_machines_have_joined():
+    elsewhere = {"a": scripted(settings={"devices": ["cuda0"]})}
+    settings = Settings(models=elsewhere, rules=[{"model": "a", "device": "cuda0"}])
+    check_serve(settings, [], has_machines=True)
+    with pytest.raises(ConfigurationError, match="there is no model 'a'"):
+        check_serve(settings.model_copy(update={"models": {}}), [], has_machines=True)

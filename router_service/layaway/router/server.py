@@ -32,9 +32,10 @@ from layaway.router.joining.roster import Roster
 from layaway.router.kv.prefix_index import PrefixIndex
 from layaway.router.requests.administration import Administration
 from layaway.router.requests.gateway import Gateway
+from layaway.router.requests.interruptions import let_replies_resume
 from layaway.router.scheduling.policies import policy_named
 from layaway.router.scheduling.scheduler import Scheduler
-from layaway.shared.errors import FailedPrecondition, LayawayError
+from layaway.shared.errors import ConfigurationError, FailedPrecondition, LayawayError
 from layaway.shared.runtime import server
 from layaway.shared.runtime.auth import Caller, PublicGate
 from layaway.shared.runtime.reloading import Reloaded
@@ -194,6 +195,8 @@ class Router(Service):
     def _check_change(self, settings: Settings) -> None:
         self._check(settings)
         copy(self.gate).replace_keys(settings)  # A trial, since it may refuse them.
+        if self._local is not None and not self._local and settings.models:
+            raise ConfigurationError("models need a restart: the server started with none")
         idle = {each.name for each in self._local or ()} - {each.name for each in self._fleet.local}
         check_devices_run(settings, idle, [each.name for each in self._fleet.local])
 
@@ -201,6 +204,9 @@ class Router(Service):
         self.gate.replace_keys(settings)
         if self._scorer and any(rule.request_class for rule in settings.rules):
             self._scorer.wake()
+        served = self._fleet.settings.models if self._local else {}
+        going = [name for name, model in served.items() if model != settings.models.get(name)]
+        await let_replies_resume(self._scheduler, going, settings.drain_timeout)
         await self._fleet.reconfigure(settings)
         if self._membership:
             self._membership.models_changed()

@@ -39,8 +39,10 @@ def check_serve(
     for name, count in Counter(children).items():
         if count > 1:
             raise ConfigurationError(f"the name {name} is taken; give that upstream another name")
-    if not (has_machines or settings.workers or settings.upstreams):
-        _check_names(settings, devices)
+    if not (settings.workers or settings.upstreams):
+        _check_rule_models(settings)
+        if not has_machines:
+            _check_device_names(settings, devices)
 
 
 def check_devices_run(settings: Settings, idle: Collection[str], working: Collection[str]) -> None:
@@ -52,8 +54,17 @@ def check_devices_run(settings: Settings, idle: Collection[str], working: Collec
             )
 
 
-def _check_names(settings: Settings, devices: Sequence[LocalDevice]) -> None:
-    """With no other machine to come, every model and device that is named must be here."""
+def _check_rule_models(settings: Settings) -> None:
+    """Joined machines bring no models of their own."""
+    for rule in settings.rules:
+        if rule.model and rule.model not in settings.models:
+            raise ConfigurationError(
+                f"rules: there is no model {rule.model!r}; the models are {listed(settings.models)}"
+            )
+
+
+def _check_device_names(settings: Settings, devices: Sequence[LocalDevice]) -> None:
+    """With no other machine to come, every device that is named must be here."""
     names = [device.name for device in devices]
     for name, model in settings.models.items():
         if not any(map(model.runs_on, names)):
@@ -62,10 +73,6 @@ def _check_names(settings: Settings, devices: Sequence[LocalDevice]) -> None:
                 f"but --device gives {listed(names) or 'none'}"
             )
     for rule in settings.rules:
-        if rule.model and rule.model not in settings.models:
-            raise ConfigurationError(
-                f"rules: there is no model {rule.model!r}; the models are {listed(settings.models)}"
-            )
         if rule.device and not any(device_matches(rule.device, each) for each in names):
             raise ConfigurationError(
                 f"rules: there is no device {rule.device!r}; --device gives {listed(names)}"

@@ -2,18 +2,20 @@
 
 import asyncio
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from random import Random
 from time import monotonic
 
 from layaway.router.fleet.link import Link
 from layaway.router.fleet.registry import Fleet
+from layaway.router.fleet.worker import WorkerHandle
 from layaway.router.kv.sessions import Sessions
 from layaway.router.requests import timeline
 from layaway.router.requests.client_request import AnyRequest
 from layaway.router.scheduling.cost_model import PlannedTransfer, transfer_seconds
 from layaway.router.scheduling.moves import REVIEW_SECONDS, Mover
+from layaway.router.scheduling.request import Request
 from layaway.router.scheduling.scheduler import Scheduler
 from layaway.shared.errors import Aborted, LayawayError, Paused
 from layaway.v1.worker_pb2 import ModelRequest, ReplyRequest
@@ -22,6 +24,21 @@ log = logging.getLogger(__name__)
 
 # A worker declines to stop a reply whose prompt it is still preparing, which takes about this long.
 _RETRY_SECONDS = 0.05
+_RESUME_CHECK_SECONDS = 0.05
+
+
+async def let_replies_resume(scheduler: Scheduler, models: Collection[str], seconds: float) -> None:
+    """Call it before these models are replaced or removed, since a worker keeps the old weights
+    only for replies that are running. It ends their pauses, and waits for those that are paused."""
+    deadline = monotonic() + seconds
+    while True:
+        begun = [it for it in scheduler.requests_for(models) if it.placement or it.under_way]
+        for request in begun:
+            request.interruptible, request.on_interrupt = False, None
+        stopped = any(it.interruption or (it.under_way and not it.generated_tokens) for it in begun)
+        if not stopped or monotonic() >= deadline:
+            return
+        await asyncio.sleep(_RESUME_CHECK_SECONDS)
 
 
 class Interruptions:
@@ -31,6 +48,9 @@ class Interruptions:
         self._sessions = sessions
         self._mover = Mover(fleet.views, monotonic, Random())
         self._reviewing = False
+        self._fingerprints: dict[Request, str] = {}
+        """The weights that each reply that may be interrupted is running on."""
+        fleet.subscribe(self._protect_replaced)
 
     @contextmanager
     def allowed(self, request: AnyRequest, link: Link) -> Iterator[None]:
@@ -45,6 +65,7 @@ class Interruptions:
         replica = request.placement.worker.replicas.get(request.model)
         if request.interruptible and replica and replica.pausable:
             request.on_interrupt = on_interrupt
+            self._fingerprints[request] = replica.fingerprint
             if self._scheduler.policy.moves and not self._reviewing:
                 self._reviewing = True
                 self._fleet.spawn(self._review_while_busy())
@@ -56,10 +77,19 @@ class Interruptions:
             raise
         finally:
             request.on_interrupt = None
+            self._fingerprints.pop(request, None)
             if stopping:
                 stopping.cancel()
             if request.destination and not paused:
                 self._mover.abandon(request)
+
+    def _protect_replaced(self, worker: WorkerHandle) -> None:
+        """A reply on weights that its worker no longer offers couldn't go on after a pause."""
+        for request in worker.view.requests:
+            if running_on := self._fingerprints.get(request):
+                replica = worker.view.replicas.get(request.model)
+                if replica is None or replica.fingerprint != running_on:
+                    request.on_interrupt = None
 
     async def _review_while_busy(self) -> None:
         try:

@@ -1,7 +1,7 @@
 """The router's queue. A request waits here, tied to no worker, until its best one has a slot."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from random import Random
@@ -61,6 +61,11 @@ class Scheduler:
 
     def waiting_for(self, model: str) -> int:
         return sum(request.model == model for request in self._queue)
+
+    def requests_for(self, models: Collection[str]) -> list[Request]:
+        """Those that wait, and those that are in flight."""
+        placed = (request for worker in self._workers for request in worker.requests)
+        return [request for request in (*self._queue, *placed) if request.model in models]
 
     def preview(self, request: Request) -> Placement | None:
         """Where it would go. None while every worker that could run it is unavailable."""
