@@ -18,7 +18,7 @@ from layaway.worker.chat.messages import Message, Role
 from layaway.worker.chat.template import ChatTemplate
 from layaway.worker.images import ImageFile
 from layaway.worker.tokens import common_prefix, image_tokens
-from tests.support.pictures import data_url, declaring, noise, saved, shape
+from tests.support.pictures import data_url, declaring, noise, saved, shape, with_palette
 
 
 def pixels(data):
@@ -53,8 +53,9 @@ def test_a_photo_is_turned_upright(format):
         (saved(Image.new("P", (2, 2), 0), "GIF", transparency=0), [255, 255, 255]),
         (saved(Image.new("I;16", (2, 2), 257 * 100)), [100, 100, 100]),
         (saved(Image.new("CMYK", (2, 2), (0, 255, 255, 0)), "JPEG"), [255, 0, 0]),
+        (with_palette(PLTE=b"\1\2\3"), [1, 2, 3]),
     ],
-    ids=["clear", "half clear", "grey", "palette", "16 bits", "CMYK"],
+    ids=["clear", "half clear", "grey", "palette", "16 bits", "CMYK", "opaque palette"],
 )
 def test_transparency_is_white_and_every_mode_becomes_rgb(data, expected):
     assert np.allclose(pixels(data)[0, 0], expected, atol=1)
@@ -72,8 +73,11 @@ def test_transparency_is_white_and_every_mode_becomes_rgb(data, expected):
         (declaring(8000, 8000), "64000000 pixels; the limit is 52000000"),
         (declaring(1, 201), "at most 200 times"),
         (bytes(limits.MAX_IMAGE_BYTES + 1), "the limit is 10485760"),
+        (with_palette(), "damaged$"),
+        (with_palette(PLTE=bytes(3), tRNS=bytes(300)), "damaged"),
+        (with_palette(PLTE=bytes(3), tEXt=b"transparency\0some"), "damaged"),
     ],
-    ids=range(9),
+    ids=range(12),
 )
 def test_a_bad_file_is_refused_with_its_cause(data, cause):
     with pytest.raises(InvalidArgument, match=cause):

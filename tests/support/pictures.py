@@ -39,8 +39,18 @@ def noise(seed, size=(64, 48)):
 def declaring(width, height):
     """A PNG of a few bytes, whose header claims this size."""
     data = noise(0, (8, 8))
-    header = b"IHDR" + struct.pack(">II", width, height) + data[24:29]
-    return data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:]
+    return data[:8] + _chunk(b"IHDR", struct.pack(">II", width, height) + data[24:29]) + data[33:]
+
+
+def with_palette(**chunks):
+    """A PNG of one pixel, which is colour 0. These chunks come before the pixel."""
+    header = struct.pack(">IIBBBBB", 1, 1, 8, 3, 0, 0, 0)
+    every = {"IHDR": header, **chunks, "IDAT": zlib.compress(bytes(2)), "IEND": b""}
+    return noise(0)[:8] + b"".join(_chunk(name.encode(), data) for name, data in every.items())
+
+
+def _chunk(name, data):
+    return struct.pack(">I", len(data)) + name + data + struct.pack(">I", zlib.crc32(name + data))
 
 
 def data_url(data):

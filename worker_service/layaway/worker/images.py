@@ -40,15 +40,7 @@ class ImageFile:
 
     def pixels(self) -> NDArray[np.uint8]:
         """Rows of RGB values, on white where the image is transparent."""
-        from PIL import Image
-
-        image = _decode(self.data)
-        if image.mode == "I;16":  # Converting would clip its values, and not scale them.
-            image = image.point(lambda value: value / 257)
-        if image.has_transparency_data:
-            white = Image.new("RGBA", image.size, "white")
-            image = Image.alpha_composite(white, image.convert("RGBA"))
-        return np.asarray(image.convert("RGB"))
+        return np.asarray(_decode(self.data))
 
 
 # Every turn of a conversation brings all of its images again.
@@ -58,7 +50,7 @@ def _checked_size(data: bytes, key: object) -> tuple[int, int]:
 
 
 def _decode(data: bytes) -> "Image":
-    """The first frame, turned as its EXIF tag says."""
+    """The first frame in RGB, turned as its EXIF tag says."""
     from PIL import Image, ImageOps  # A worker that is sent no image never loads the library.
 
     with _explained():
@@ -66,7 +58,18 @@ def _decode(data: bytes) -> "Image":
         _check_size(*image.size)
         image.load()
         ImageOps.exif_transpose(image, in_place=True)
-    return image
+        return _to_rgb(image)  # Only converting shows that a palette or transparency is damaged.
+
+
+def _to_rgb(image: "Image") -> "Image":
+    from PIL import Image
+
+    if image.mode == "I;16":  # Converting would clip its values, and not scale them.
+        image = image.point(lambda value: value / 257)
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def _check_size(width: int, height: int) -> None:
@@ -93,4 +96,4 @@ def _explained() -> Iterator[None]:
             f"it has too many pixels; the limit is {limits.MAX_IMAGE_PIXELS}"
         ) from None
     except Exception as error:  # Each of Pillow's decoders has errors of its own.
-        raise InvalidArgument(f"it is truncated or damaged: {error}") from None
+        raise InvalidArgument(f"it is truncated or damaged: {error}".rstrip(": ")) from None
