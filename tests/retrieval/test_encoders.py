@@ -5,7 +5,7 @@ import httpx2
 import numpy as np
 import pytest
 
-from layaway.client import AsyncClient, Client, InvalidArgument, TooLong, Unimplemented
+from layaway.client import AsyncClient, Client, InvalidArgument, Overloaded, TooLong, Unimplemented
 from tests.support import ggufs
 from tests.support.bare_llama import Bare
 from tests.support.routing import fleet, worker
@@ -189,6 +189,17 @@ def test_the_list_of_models_shows_what_each_can_do_before_any_worker_runs(tmp_pa
         "cross": {"reranking"},
         "qwen": {"reranking"},
     }
+
+
+def test_a_corpus_that_overdraws_its_key_runs_to_its_end(tmp_path, router, workers):
+    keys = {"metered": {"key": "the-metered-key", "tokens_per_minute": 60, "max_slots": 1}}
+    with (
+        Process(tmp_path, "router", worker=[it.address for it in workers], keys=keys) as limited,
+        Client(limited.address, api_key="the-metered-key") as client,
+    ):
+        assert len(client.embed(TEXTS, model="bert")) == len(TEXTS)
+        with pytest.raises(Overloaded, match="tokens_per_minute"):
+            client.embed(TEXTS, model="bert")
 
 
 def test_a_corpus_outlives_a_killed_worker(router, workers, client):

@@ -64,7 +64,7 @@ class _Account:
         """The members of one batch don't count against each other, so a large one can get in."""
         terms = request.caller.terms
         others = (each for each in self.unfinished if not each.came_with(request))
-        if terms.max_slots or terms.tokens_per_minute:
+        if (terms.max_slots or terms.tokens_per_minute) and not request.follows:
             self._drain(request.caller, now)
             self._check(terms, list(others))
 

@@ -29,6 +29,8 @@ class ClientRequest(Request, ABC, Generic[Response]):
 
     repeatable = True
     """It can be sent again after a worker has refused or dropped it."""
+    follows = False
+    """An earlier part of its call has been served, so its key's limits can't refuse it."""
 
     def __init__(
         self, caller: Caller, session_name: str = "", background: bool = False, **state: Any

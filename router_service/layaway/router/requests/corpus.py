@@ -83,12 +83,16 @@ class CorpusCalls:
         parts = list(_parts(sizes, workers))
         options = {field.name: value for field, value in request.ListFields()}
         inputs = options.pop(kind.field)
-        room = asyncio.Semaphore(workers)
+        room, served = asyncio.Semaphore(workers), False
 
         async def run(part: slice) -> _Answer:
+            nonlocal served
             async with room:
                 message = type(request)(**options, **{kind.field: inputs[part]})
-                return await self._run(kind, message, part.start, sum(sizes[part]), caller)
+                tokens = sum(sizes[part])
+                answer = await self._run(kind, message, part.start, tokens, caller, served)
+                served = True
+                return answer
 
         answers = []
         if request.model in ("", "auto") or len(parts) == 1:
@@ -102,12 +106,13 @@ class CorpusCalls:
                 task.cancel()
 
     async def _run(
-        self, kind: _Kind, message: Any, start: int, tokens: int, caller: Caller
+        self, kind: _Kind, message: Any, start: int, tokens: int, caller: Caller, follows: bool
     ) -> _Answer:
         needs, device = frozenset({kind.capability}), message.device
         part = UnaryRequest(
             kind.rpc, message, caller, needs=needs, device=device, prompt_tokens=tokens
         )
+        part.follows = follows
         try:
             return _Answer(start, await self._loop.run(part), part.worker_name)
         except TooLong as error:
