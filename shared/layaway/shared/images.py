@@ -47,6 +47,12 @@ def split_content(message: pb.Message) -> Iterator[str | pb.Image]:
         yield content[start:]
 
 
+def text_bytes(request: pb.GenerateRequest | pb.ApplyTemplateRequest) -> int:
+    """The request's size without its images."""
+    images = (image for message in request.messages for image in message.images)
+    return request.ByteSize() - sum(image.ByteSize() for image in images)
+
+
 def decode_image(text: str) -> bytes:
     """The file in a data URL, or in bare base64. Raises ValueError, with the cause."""
     if text[:5].lower() == "data:":

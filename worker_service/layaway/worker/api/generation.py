@@ -9,7 +9,7 @@ from functools import partial
 
 from layaway.shared import prefix_hashes
 from layaway.shared.errors import Paused, drop_tracebacks
-from layaway.shared.images import IMAGE_TOKENS
+from layaway.shared.images import IMAGE_TOKENS, text_bytes
 from layaway.shared.matching import capabilities_needed
 from layaway.shared.runtime.auth import current_caller
 from layaway.shared.runtime.offload import offload_if_large
@@ -69,13 +69,11 @@ async def _write(
     on_output: Callable[[], None],
 ) -> pb.Result:
     model = worker.model(message.model)
-    size = message.ByteSize()
     request = await offload_if_large(
-        size, lambda: wire.read_request(message, model.settings.sampling)
+        message.ByteSize(), lambda: wire.read_request(message, model.settings.sampling)
     )
     images = [image for each in message.messages for image in each.images]
-    text_bytes = size - sum(image.ByteSize() for image in images)
-    estimate = len(message.token_ids) or text_bytes // prefix_hashes.CHARACTERS_PER_TOKEN
+    estimate = len(message.token_ids) or text_bytes(message) // prefix_hashes.CHARACTERS_PER_TOKEN
     estimate += len(images) * IMAGE_TOKENS
     with worker.admit(model, message.device, estimate, message.expected_tokens) as active:
         needs = (Capability[name.upper()] for name in capabilities_needed(message))

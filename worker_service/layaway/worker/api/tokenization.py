@@ -2,6 +2,7 @@
 
 from layaway.shared import limits
 from layaway.shared.errors import FailedPrecondition, InvalidArgument
+from layaway.shared.images import text_bytes
 from layaway.shared.prefix_hashes import CHARACTERS_PER_TOKEN
 from layaway.shared.runtime.offload import entries, offload, slices
 from layaway.shared.settings.models import DEFAULT_CONTEXT
@@ -52,8 +53,7 @@ async def apply_template(
     if not request.messages:
         raise InvalidArgument("messages is empty")
     images = [image for each in request.messages for image in each.images]
-    text_bytes = request.ByteSize() - sum(image.ByteSize() for image in images)
-    limits.check_size("the request", text_bytes, limits.TOKENIZE_CHARACTERS, "bytes")
+    limits.check_size("the request", text_bytes(request), limits.TOKENIZE_CHARACTERS, "bytes")
     messages = wire.read_messages(request.messages)
     if images:
         limits.check_images(request.messages)

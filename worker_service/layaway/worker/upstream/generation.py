@@ -7,6 +7,7 @@ from dataclasses import replace
 from time import monotonic
 
 from layaway.shared import prefix_hashes
+from layaway.shared.images import text_bytes
 from layaway.shared.matching import capabilities_needed
 from layaway.shared.replies import Emit, Events, events_of
 from layaway.shared.runtime.auth import current_caller
@@ -42,7 +43,7 @@ async def _write(adapter: Adapter, message: pb.GenerateRequest, emit: Emit) -> p
     dialect = adapter.catalogue.dialect
     request = await offload_if_large(size, lambda: _prepare(replica, dialect, message))
     reply = UpstreamReply(request, adapter.upstream.name)
-    estimate = len(message.token_ids) or size // prefix_hashes.CHARACTERS_PER_TOKEN
+    estimate = len(message.token_ids) or text_bytes(message) // prefix_hashes.CHARACTERS_PER_TOKEN
     async with adapter.admit(replica, message.device, estimate, message.expected_tokens) as call:
         if request.reply.max_tokens == 0:
             reply.add(ReplyChunk(finish_reason=pb.FINISH_REASON_LENGTH))

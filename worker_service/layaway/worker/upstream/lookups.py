@@ -4,6 +4,7 @@ import numpy as np
 
 from layaway.shared import limits
 from layaway.shared.errors import InvalidArgument
+from layaway.shared.images import text_bytes
 from layaway.shared.prefix_hashes import CHARACTERS_PER_TOKEN
 from layaway.shared.runtime.offload import offload_if_large
 from layaway.v1 import generation_pb2 as pb
@@ -55,7 +56,7 @@ async def detokenize(adapter: Adapter, request: pb.DetokenizeRequest) -> pb.Deto
 async def apply_template(
     adapter: Adapter, request: pb.ApplyTemplateRequest
 ) -> pb.ApplyTemplateResponse:
-    limits.check_size("the request", request.ByteSize(), limits.TOKENIZE_CHARACTERS, "bytes")
+    limits.check_size("the request", text_bytes(request), limits.TOKENIZE_CHARACTERS, "bytes")
     replica, tokenizer = adapter.catalogue.replica(request.model), _tokenizer(adapter)
     message = pb.GenerateRequest(
         messages=request.messages,
