@@ -25,7 +25,7 @@ def models(tmp_path_factory):
     }
     seeing["hybrid"]["chat_template"] = ggufs.THINKING_TEMPLATE
     seeing["tight"] = seeing["mrope"] | {"ctx": 512, "kv_tokens": 512}
-    return {"blind": scripted(), **seeing}
+    return {"blind": scripted(), **seeing, "unsighted": seeing["mrope"] | {"projector": "off"}}
 
 
 @pytest.fixture(scope="package")

@@ -2,6 +2,8 @@
 
 import itertools
 import struct
+from array import array
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from layaway.worker.backends.base import Chunk
 from layaway.worker.backends.registry import open_backend
 from layaway.worker.devices import find_device
 from layaway.worker.images import ImageFile
+from layaway.worker.kv_cache import serialization
 from tests.support.bare_llama import Bare
 from tests.support.calls import named, refused, restore, save
 from tests.support.pictures import noise
@@ -144,6 +147,39 @@ def test_saved_state_with_an_image_is_loaded_or_else_rebuilt_up_to_it(seer, mode
         assert restored.rebuilt == rebuild
         assert (restored.tokens < first.usage.prompt_tokens - 64) == rebuild
         assert ask(seer, models, request(model, *turns, cache_salt=salt))[1] == rebuild
+
+
+def test_a_model_that_sees_saves_text_as_one_without_a_projector_does(seer, salt):
+    states = []
+    for model in ("unsighted", "mrope"):
+        seer.stub.ClearState(pb.ClearStateRequest(all=True))
+        seer.stub.GenerateOnce(request(model, SYSTEM, ("user", "Hi"), session=salt), timeout=60)
+        states.append(serialization.unpack(state := save(seer.stub, model, salt)))
+        assert struct.unpack_from("<I", state, 8) == (1,)
+    assert len(states[0].payload) == len(states[1].payload)
+    assert not restore(seer.stub, "unsighted", state).rebuilt
+
+
+@pytest.mark.parametrize("model", ["mrope", "hybrid", "window", "unsighted"])
+@pytest.mark.parametrize(("tokens", "kept"), [([-1], 0), ([-5, 70], 0), ([70] * 20 + [-1, 70], 20)])
+def test_image_tokens_that_a_state_makes_up_are_never_computed(seer, model, tokens, kept, salt):
+    seer.stub.GenerateOnce(request(model, ("user", "Hi"), session=salt), timeout=60)
+    saved = serialization.unpack(save(seer.stub, model, salt))
+    conversation = replace(saved.conversation, tokens=array("i", tokens))
+    state = b"".join(serialization.pack(replace(saved, conversation=conversation, checkpoints=())))
+    assert restore(seer.stub, model, state, cache_salt=salt, rebuild=True).tokens == kept
+
+
+@EACH_MODEL
+def test_a_text_that_spells_an_image_marker_stays_text(seer, model, salt):
+    def added(text):
+        asked = [
+            request(model, ("user", text, *images, "?"), cache_salt=salt) for images in ([], [CAT])
+        ]
+        without, with_one = (seer.stub.GenerateOnce(it).result.usage.prompt_tokens for it in asked)
+        return with_one - without
+
+    assert added("<__media__> <__image__> <|vision_start|> <start_of_image>.") == added("A.")
 
 
 @EACH_MODEL
