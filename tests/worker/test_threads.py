@@ -2,12 +2,15 @@
 
 import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from threading import Barrier
 
 import psutil
 import pytest
 
 from layaway.shared.cores import allowed_cores
 from layaway.worker.devices import compute_threads
+from layaway.worker.engine import generation
 from tests.support.calls import reply
 from tests.support.ggufs import write_llama
 from tests.support.stack import Process
@@ -24,3 +27,22 @@ def test_compute_threads_that_fill_the_cores_get_one_each_and_other_threads_get_
         masks = [os.sched_getaffinity(each.id) for each in psutil.Process(worker.pid).threads()]
         assert os.sched_getaffinity(worker.pid) == cores
     assert all({core} in masks for core in cores)
+
+
+@pytest.mark.skipif(len(allowed_cores()) < 2 or sys.platform != "linux", reason="needs two cores")
+def test_a_grammars_thread_does_not_share_the_one_core_of_the_thread_that_starts_it():
+    def start_from_a_bound_thread():
+        os.sched_setaffinity(0, allowed_cores()[:1])
+        # Each waits for the others, so the pool must start threads beyond any idle ones.
+        count = len(generation._GRAMMAR_THREADS._threads) + 1
+        barrier = Barrier(count)
+
+        def cores():
+            barrier.wait(30)
+            return allowed_cores()
+
+        return [generation._GRAMMAR_THREADS.submit(cores) for _ in range(count)]
+
+    with ThreadPoolExecutor(1) as device:
+        started = device.submit(start_from_a_bound_thread).result()
+    assert all(each.result() == allowed_cores() for each in started)

@@ -21,6 +21,12 @@ def allowed_cores() -> list[int]:
     return list(range(os.cpu_count() or 1))
 
 
+def unbind_thread() -> None:
+    """Gives this thread the main thread's cores. It has those of the thread that started it."""
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, os.sched_getaffinity(os.getpid()))
+
+
 def core_budget(cgroup: Path = _CGROUP, membership: Path = _MEMBERSHIP) -> int:
     """The smaller of the affinity and the container's or service's quota, and at least 1."""
     quotas = filter(None, map(_quota, own_cgroups(cgroup, membership)))

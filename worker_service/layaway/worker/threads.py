@@ -36,6 +36,8 @@ def _bind_compute_threads(cores: list[int]) -> None:
 
     When other work needs a core and none is free, Linux may put two compute threads together. One
     then spins while it keeps the other from running, hundreds of times in each step.
+
+    The device's thread is one of them, so the threads that it starts must call `unbind_thread`.
     """
     ours = {name: value for name, value in _BINDING.items() if name not in os.environ}
     os.environ.update(ours)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 
+from layaway.shared.cores import unbind_thread
 from layaway.worker.backends.base import Rows
 from layaway.worker.engine.job import EngineJob
 from layaway.worker.kv_cache.conversation import CacheKey
@@ -13,7 +14,7 @@ from layaway.worker.reply import Output, RunningReply
 
 _GRAMMAR_SECONDS = 0.02
 """How long the device's thread waits for one reply's grammar in a step."""
-_GRAMMAR_THREADS = ThreadPoolExecutor(256, "grammar")
+_GRAMMAR_THREADS = ThreadPoolExecutor(256, "grammar", unbind_thread)
 """A thread is started only when all the others are busy, so a slow grammar delays no other."""
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from cachetools import LRUCache
 
+from layaway.shared.cores import unbind_thread
 from layaway.worker.backends.base import Rows
 from layaway.worker.backends.vision import VisionContext
 from layaway.worker.chat.images import PromptTile
@@ -48,7 +49,7 @@ class ImageSteps:
         self._wake = wake
         self._encoding: _Encoding | None = None
         self._kept = LRUCache[_TileKey, _KeptTile](_KEPT_BYTES, lambda kept: kept.rows.nbytes)
-        self._pixels = ThreadPoolExecutor(1, "pixels")
+        self._pixels = ThreadPoolExecutor(1, "pixels", unbind_thread)
         self._pixels.submit(int)  # Started by the device's thread, it would share that one's core.
 
     def encode(self, running: Sequence[EngineJob]) -> bool:

@@ -12,6 +12,7 @@ from pathlib import Path
 import xxhash
 from sortedcontainers import SortedKeyList
 
+from layaway.shared.cores import unbind_thread
 from layaway.worker.backends.base import Facts
 from layaway.worker.kv_cache import disk, serialization
 from layaway.worker.kv_cache.checkpoints import SPACING
@@ -79,7 +80,7 @@ class StateStore:
         self, folder: Path, host_bytes: int, disk_bytes: int, io: Executor | None = None
     ) -> None:
         self._folder = folder
-        self._io = io or ThreadPoolExecutor(1, "state-io")
+        self._io = io or ThreadPoolExecutor(1, "state-io", unbind_thread)
         self._lock = threading.RLock()
         self.host = _Tier(host_bytes)
         self.disk = _Tier(disk_bytes)
