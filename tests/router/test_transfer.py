@@ -16,7 +16,7 @@ from layaway.shared.errors import NotFound, Overloaded, Unauthenticated
 from layaway.v1 import generation_pb2 as pb
 from layaway.v1 import router_pb2, worker_pb2
 from layaway.worker.kv_cache.conversation import CacheKey, KvConversation, KvFormat, Snapshot
-from layaway.worker.kv_cache.export import ExportBudget, StateExport
+from layaway.worker.kv_cache.export import ExportBudget, StateExport, Transfers
 from layaway.worker.kv_cache.tickets import TICKET, Tickets
 from tests.support import ggufs
 from tests.support.calls import model_status, refused, reply, save
@@ -106,6 +106,31 @@ def test_clearing_a_conversation_withdraws_its_offer(pair, session):
     assert list(unused_call) == list(begun_call) == []
     with refused("UNAUTHENTICATED"):
         next(fetch(pair, unused))
+    with refused("NOT_FOUND", "withdrawn"):
+        list(chunks)
+
+
+async def test_a_conversation_that_is_cleared_while_it_is_copied_is_not_sent():
+    transfers, budget = Transfers(), ExportBudget(1000, wait_seconds=60)
+
+    def track(covers):
+        async def copy():
+            transfers.withdraw(covers)
+            return snapshot(10)
+
+        return transfers.track(budget.export(None, copy))
+
+    async with track(lambda key: False) as export:
+        assert not export.closed.is_set()
+    with pytest.raises(NotFound, match="cleared"):
+        await track(lambda key: True).__aenter__()
+    assert budget.held_bytes == 0
+
+
+def test_clearing_a_conversation_ends_its_relay(pair, session):
+    (held,) = model_status(pair.own, "m").conversations
+    next(chunks := pair.own.SaveState(pb.SaveStateRequest(conversation=held.id)))
+    pair.own.ClearState(pb.ClearStateRequest(session=session))
     with refused("NOT_FOUND", "withdrawn"):
         list(chunks)
 

@@ -27,7 +27,7 @@ from layaway.worker.engine.engine import LlmEngine
 from layaway.worker.engine.job import EngineJob
 from layaway.worker.engine.thread import DeviceThread
 from layaway.worker.kv_cache.conversation import CacheKey
-from layaway.worker.kv_cache.export import ExportBudget
+from layaway.worker.kv_cache.export import ExportBudget, Transfers
 from layaway.worker.kv_cache.store import StateStore
 from layaway.worker.kv_cache.tickets import Tickets
 from layaway.worker.kv_cache.upload import UploadBudget
@@ -77,6 +77,7 @@ class Worker:
         in_transit = max(self.store.host.budget, _MIN_TRANSIT_BYTES)
         self.upload_budget = UploadBudget(in_transit)
         self.export_budget = ExportBudget(in_transit, limits.MAX_SAVE_WAIT_SECONDS)
+        self.transfers = Transfers()
         self.tickets = Tickets(limits.MAX_TICKET_SECONDS)
         self.hooks = Hooks(settings.before_load, settings.before_unload)
         speeds = SpeedStore(folder, device)

@@ -39,7 +39,8 @@ async def offer_state(
     worker: Worker, request: pb.SaveStateRequest
 ) -> AsyncGenerator[worker_pb2.StateOffer, None]:
     # Transfers count as an owner of their own, so no caller's SaveState can hold them up.
-    async with worker.export_budget.export(None, lambda: copy_state(worker, request)) as export:
+    exporting = worker.export_budget.export(None, lambda: copy_state(worker, request))
+    async with worker.transfers.track(exporting) as export:
         with worker.tickets.issue(export) as ticket:
             yield worker_pb2.StateOffer(ticket=ticket, bytes=export.size)
             await export.closed.wait()

@@ -23,7 +23,10 @@ async def save_state(
     worker: Worker, request: pb.SaveStateRequest
 ) -> AsyncGenerator[pb.StateChunk, None]:
     tenant = current_caller.get().tenant
-    async with worker.export_budget.export(tenant, lambda: copy_state(worker, request)) as export:
+    exporting = worker.export_budget.export(tenant, lambda: copy_state(worker, request))
+    if request.HasField("conversation"):  # This is how a router relays a state.
+        exporting = worker.transfers.track(exporting)
+    async with exporting as export:
         for chunk in export.chunks(limits.STATE_CHUNK_BYTES):
             yield pb.StateChunk(data=chunk)
 
@@ -94,6 +97,8 @@ async def clear_state(worker: Worker, request: pb.ClearStateRequest) -> pb.Clear
         ours = [each for each in engines if not facts or each.cache.kv_format.matches_model(facts)]
         return [each for engine in ours for each in engine.clear(covers)]
 
+    # A transfer could end during the waits below, and another could begin.
+    worker.transfers.withdraw(covers)
     # State moves from requests to the device to the store, so clearing in that order misses none.
     for active in worker.requests:
         if model in (None, active.model):
@@ -103,7 +108,7 @@ async def clear_state(worker: Worker, request: pb.ClearStateRequest) -> pb.Clear
     cleared = await worker.thread.call(clear_device)
     stored = worker.store.select(facts, unwanted)
     worker.store.remove(stored)
-    worker.tickets.withdraw(covers)
+    worker.transfers.withdraw(covers)
     left = await asyncio.wrap_future(worker.store.delete_leftovers(facts, unwanted))
     worker.changes.notify()
     if left:

@@ -3,7 +3,7 @@
 import asyncio
 from collections import Counter, defaultdict, deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 
 from layaway.shared.errors import NotFound, Overloaded
 from layaway.worker.kv_cache import serialization
@@ -35,6 +35,39 @@ class StateExport:
     def close(self) -> None:
         self._parts.clear()
         self.closed.set()
+
+
+class Transfers:
+    """The exports to other workers. A cleared conversation must not live on in one."""
+
+    def __init__(self) -> None:
+        self._copying: dict[object, list[Callable[[CacheKey], bool]]] = {}
+        """The clearings that have come during each copy, whose key isn't known until it ends."""
+        self._open: set[StateExport] = set()
+
+    @asynccontextmanager
+    async def track(
+        self, exporting: AbstractAsyncContextManager[StateExport]
+    ) -> AsyncIterator[StateExport]:
+        self._copying[exporting] = []
+        try:
+            async with exporting as export:
+                if any(covers(export.key) for covers in self._copying.pop(exporting)):
+                    raise NotFound("the state was cleared while it was being copied")
+                self._open.add(export)
+                try:
+                    yield export
+                finally:
+                    self._open.remove(export)
+        finally:
+            self._copying.pop(exporting, None)
+
+    def withdraw(self, covers: Callable[[CacheKey], bool]) -> None:
+        for clearings in self._copying.values():
+            clearings.append(covers)
+        for export in self._open:
+            if covers(export.key):
+                export.close()
 
 
 class ExportBudget:

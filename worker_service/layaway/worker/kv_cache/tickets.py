@@ -2,11 +2,10 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from layaway.shared.errors import Unauthenticated
-from layaway.worker.kv_cache.conversation import CacheKey
 from layaway.worker.kv_cache.export import StateExport
 
 TICKET = "x-layaway-ticket"
@@ -19,7 +18,6 @@ class Tickets:
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
         self._unused: dict[str, StateExport] = {}
-        self._offered: set[StateExport] = set()
 
     @contextmanager
     def issue(self, export: StateExport) -> Iterator[str]:
@@ -31,13 +29,11 @@ class Tickets:
 
         expiry = asyncio.get_running_loop().call_later(self._seconds, expire)
         self._unused[ticket] = export
-        self._offered.add(export)
         try:
             yield ticket
         finally:
             expiry.cancel()
             expire()
-            self._offered.remove(export)
 
     def check(self, headers: Mapping[str, str]) -> None:
         if headers.get(TICKET) not in self._unused:
@@ -46,9 +42,3 @@ class Tickets:
     def redeem(self, headers: Mapping[str, str]) -> StateExport:
         self.check(headers)
         return self._unused.pop(headers[TICKET])
-
-    def withdraw(self, covers: Callable[[CacheKey], bool]) -> None:
-        """A conversation that is cleared here must not live on in a transfer."""
-        for export in self._offered:
-            if covers(export.key):
-                export.close()
