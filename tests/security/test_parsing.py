@@ -2,6 +2,7 @@
 
 import json
 from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 from layaway.router.api.http.bodies import Body
 from layaway.shared.errors import InvalidArgument
 from layaway.shared.limits import MESSAGE_FIELDS, TOKEN_IDS
-from layaway.shared.runtime.parsing import parse
+from layaway.shared.runtime.parsing import parse, parse_in_slices
 from layaway.v1 import generation_pb2 as pb
 from tests.support.calls import refused
 from tests.support.keyed import USER, bearer, http
@@ -79,6 +80,16 @@ def test_a_list_of_too_many_ids_is_refused_unparsed():
     request.params.allowed_token_ids.append(1)
     with pytest.raises(InvalidArgument, match=f"allowed_token_ids has {TOKEN_IDS + 1} entries"):
         parse(request.SerializeToString(), deserialize)
+
+
+def test_an_answer_with_many_fields_is_parsed_whole_but_never_at_once():
+    pieces = [b"\xff" * (size % 200) for size in range(5000)]
+    answer = pb.TokenizeResponse(ids=range(5000), pieces=pieces, count=5000, context=1 << 20)
+    unknown = b"\xf9\x07" + bytes(8) + b"\xfd\x07" + bytes(4)
+    data, slices = unknown + answer.SerializeToString(), []
+    assert parse_in_slices(data, pb.TokenizeResponse) == pb.TokenizeResponse.FromString(data)
+    parse_in_slices(data, lambda: SimpleNamespace(MergeFromString=slices.append))
+    assert max(map(len, slices)) < len(data) / 5
 
 
 @pytest.mark.parametrize("entry", ['"\\\\"', '"[\\"{"', "[]", "{}"])

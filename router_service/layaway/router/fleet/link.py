@@ -15,6 +15,7 @@ from layaway.shared.runtime.channels import error_from_rpc, key_metadata, open_c
 from layaway.shared.runtime.listeners import is_loopback
 from layaway.shared.settings.server import ServerSettings
 from layaway.v1 import fleet_pb2_grpc, scorer_pb2_grpc, worker_pb2_grpc
+from layaway.v1.generation_pb2 import TokenizeRequest
 
 if TYPE_CHECKING:
     from layaway.v1.fleet_pb2_grpc import FleetServiceAsyncStub, WeightsServiceAsyncStub
@@ -58,6 +59,12 @@ class Link:
     def bulk(self) -> "WorkerServiceAsyncStub":
         """For saved state, which on a slow link would hold up the statuses and tokens behind it."""
         return worker_pb2_grpc.WorkerServiceStub(self._bulk_channel)
+
+    @cached_property
+    def tokenize_unparsed(self) -> "grpc.aio.UnaryUnaryMultiCallable[TokenizeRequest, bytes]":
+        """A stub would parse the answer on the event loop, and it may have millions of pieces."""
+        path = "/layaway.v1.WorkerService/Tokenize"
+        return self._channel.unary_unary(path, TokenizeRequest.SerializeToString)
 
     @cached_property
     def scorer(self) -> "ScorerServiceAsyncStub":

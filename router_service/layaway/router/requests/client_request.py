@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import AbstractContextManager, aclosing, nullcontext, suppress
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from layaway.router.fleet.link import Link
@@ -19,6 +20,8 @@ from layaway.shared import limits
 from layaway.shared.errors import LayawayError
 from layaway.shared.prefix_hashes import session_hash
 from layaway.shared.runtime.auth import Caller
+from layaway.shared.runtime.offload import offload_if_large
+from layaway.shared.runtime.parsing import parse_in_slices
 from layaway.v1 import generation_pb2 as pb
 
 Response = TypeVar("Response")
@@ -97,6 +100,10 @@ class UnaryRequest(ClientRequest[Any]):
 
     async def send(self, worker: WorkerHandle, link: Link) -> Any:
         self._message.model, self.worker_name = self.model, worker.name
+        if self._rpc == "Tokenize" and self._message.with_pieces:
+            data = await link.ask(link.tokenize_unparsed, self._message, self.caller)
+            parse = partial(parse_in_slices, data, pb.TokenizeResponse)
+            return await offload_if_large(len(data), parse)
         response = await link.ask(getattr(link.worker, self._rpc), self._message, self.caller)
         if isinstance(response, pb.EvaluateLogprobsResponse):
             self.prompt_tokens = len(response.ids)

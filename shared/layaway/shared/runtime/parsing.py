@@ -6,7 +6,7 @@ message's bytes doesn't bound what parsing it costs. And no other thread runs wh
 
 from collections.abc import Callable, Iterator
 from itertools import islice
-from typing import cast
+from typing import TypeVar, cast
 
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
 from google.protobuf.message import DecodeError, Message
@@ -14,6 +14,9 @@ from google.protobuf.message import DecodeError, Message
 from layaway.shared.errors import InvalidArgument
 from layaway.shared.limits import MESSAGE_FIELDS, TOKEN_IDS, check_size
 
+M = TypeVar("M", bound=Message)
+
+_SLICE_BYTES = 64 << 10
 _VARINT, _DELIMITED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}
 _LONGEST_VARINT = 10
@@ -31,6 +34,23 @@ def parse(data: bytes, deserialize: Callable[[bytes], Message]) -> Message:
         return deserialize(data)
     except DecodeError:
         raise InvalidArgument("the request isn't a valid message for this call") from None
+
+
+def parse_in_slices(data: bytes, kind: type[M]) -> M:
+    """Lets other threads run, for a trusted message that may have millions of fields."""
+    message, start, at = kind(), 0, 0
+    while len(data) - start > _SLICE_BYTES and at < len(data):
+        tag, at = _varint(data, at)
+        if (wire_type := tag & 7) in _FIXED_BYTES:
+            at += _FIXED_BYTES[wire_type]
+        else:
+            value, at = _varint(data, at)
+            at += value if wire_type == _DELIMITED else 0
+        if at - start >= _SLICE_BYTES:
+            message.MergeFromString(data[start:at])
+            start = at
+    message.MergeFromString(data[start:])
+    return message
 
 
 def _fields(whole: memoryview, root: Descriptor) -> Iterator[int]:
@@ -64,8 +84,10 @@ def _check_ids(field: str, packed: memoryview) -> None:
     check_size(field, count, TOKEN_IDS, "entries")
 
 
-def _varint(data: memoryview, at: int) -> tuple[int, int]:
+def _varint(data: bytes | memoryview, at: int) -> tuple[int, int]:
     """The value, and where it ends."""
+    if at < len(data) and (first := data[at]) < 0x80:
+        return first, at + 1
     value = 0
     for index, byte in enumerate(data[at : at + _LONGEST_VARINT]):
         value |= (byte & 0x7F) << 7 * index

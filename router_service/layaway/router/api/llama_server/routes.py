@@ -75,7 +75,9 @@ def _tokens_json(answer: pb.TokenizeResponse) -> bytes:
     parts: Iterable[Sequence[object]] = slices(answer.ids)
     if answer.pieces:
         parts = map(_with_pieces, slices(answer.ids), slices(answer.pieces))
-    return b'{"tokens":[%b]}' % b",".join(to_json(part)[1:-1] for part in parts)
+    items = [each for part in parts for each in (b",", to_json(part)[1:-1])]
+    # Unlike formatting, one `join` lets other threads run while it copies.
+    return b"".join([b'{"tokens":[', *items[1:], b"]}"])
 
 
 def _with_pieces(ids: Sequence[int], pieces: Sequence[bytes]) -> list[Json]:
