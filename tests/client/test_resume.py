@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 import pytest
 
 from layaway.client import AsyncClient, Cancelled, Client, Unavailable
-from tests.support.routing import worker
+from tests.support.routing import status, worker
 from tests.support.scripted import scripted
 from tests.support.slow_link import SlowLink
 from tests.support.stack import LAYAWAY, Process, free_ports, wait_until
@@ -140,6 +140,26 @@ def test_a_reply_waits_for_its_only_router_to_come_back(first):
 def test_but_not_for_ever(first, bound):
     with Client(first.address, **bound) as client, pytest.raises(Unavailable, match="can't reach"):
         read(client.stream("Hello", **LONG), first.cut)
+
+
+def test_nor_for_ever_at_a_router_that_has_no_worker(first, tmp_path):
+    """Its `worker_wait` counts towards `resume_wait`."""
+    nowhere = [f"127.0.0.1:{port}" for port in free_ports(1)]
+    empty = Process(tmp_path, "router", worker=nowhere, worker_wait=0.6)
+    with empty, Client([first.address, empty.address], resume_wait=0.5) as client:
+        with pytest.raises(Unavailable):
+            read(client.stream("Hello", **LONG), first.cut)
+        assert empty.metric("layaway_router_requests_total", outcome="unavailable") == 1
+
+
+def test_a_reply_outlives_a_router_that_shuts_down_before_its_end(routers, tmp_path):
+    workers = [each.address for each in status(routers[1]).workers]
+    leaving = Process(tmp_path, "router", worker=workers, drain_timeout=0.1)
+    with leaving, Client([leaving.address, routers[1].address]) as client:
+        stream = client.stream("Hello", **LONG | {"max_tokens": 300})
+        tokens = read(stream, lambda: leaving.popen.send_signal(signal.SIGTERM))
+    assert sum(len(token.ids) for token in tokens) == 300
+    assert stream.reply.timings.attempts[0].generated_tokens < 300
 
 
 def test_a_reply_that_waits_to_resume_can_be_cancelled(first):

@@ -79,7 +79,7 @@ class Tries:
 
     def progressed(self) -> None:
         self._routers.ever_reached = True
-        self._failures, self._waited = 0, 0.0
+        self._interrupted, self._failures, self._waited = False, 0, 0.0
 
     def failed(self, failure: grpc.RpcError, repeatable: bool = True) -> float:
         """The seconds to wait before the next try. Raises the call's error if there is none."""
@@ -87,7 +87,7 @@ class Tries:
         error = routers.connection.error(failure)
         if not (repeatable and self._may_pass(failure, error)):
             raise error from None
-        if never_connected(failure):
+        if never_connected(failure) or _answered(failure):
             self._waited += monotonic() - self._began_at
         else:
             self._interrupted = True
@@ -105,9 +105,7 @@ class Tries:
 
     def _may_pass(self, failure: grpc.RpcError, error: LayawayError) -> bool:
         """The router is gone; or the reply is resuming, and this one has no worker or room yet."""
-        # A router puts the request id in the trailers of every status that it sends itself.
-        answered = REQUEST_ID in dict(failure.trailing_metadata() or ())  # type: ignore[arg-type]
-        if answered or not isinstance(error, Unavailable):
+        if _answered(failure) or not isinstance(error, Unavailable):
             return self._interrupted and isinstance(error, Unavailable | Overloaded)
         return True
 
@@ -117,3 +115,8 @@ class Tries:
         in_time = self._deadline is None or monotonic() + seconds < self._deadline
         patience = routers.connection.resume_wait if self._patient and expects_one else 0
         return in_time and self._waited < patience
+
+
+def _answered(failure: grpc.RpcError) -> bool:
+    """A router puts the request id in the trailers of every status that it sends itself."""
+    return REQUEST_ID in dict(failure.trailing_metadata() or ())  # type: ignore[arg-type]
