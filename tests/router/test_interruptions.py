@@ -2,21 +2,25 @@
 
 import asyncio
 import json
-from contextlib import ExitStack, asynccontextmanager
+import signal
+from contextlib import ExitStack, aclosing, asynccontextmanager, suppress
 from itertools import pairwise
+from random import Random
 
 import pytest
 
 from layaway.router.kv import sessions
 from layaway.router.kv.transfer import transfer
 from layaway.router.requests import interruptions
+from layaway.router.requests.timeline import DECODE, Timeline
 from layaway.router.scheduling import moves
 from layaway.router.server import Router
+from layaway.shared.errors import Unavailable
 from layaway.shared.runtime.auth import Caller
 from layaway.shared.settings import Settings
 from layaway.v1 import generation_pb2 as pb
 from layaway.v1 import router_pb2, worker_pb2
-from tests.support.calls import greedy, refused
+from tests.support.calls import greedy, named, refused
 from tests.support.routing import Streamed, until_token, worker
 from tests.support.scripted import scripted
 from tests.support.stack import wait_until
@@ -50,6 +54,8 @@ def workers(tmp_path_factory):
     models = {
         "m": scripted(step_seconds=0.004, settings={"chat_template": HERMES}),
         "recurrent": scripted("recurrent", step_seconds=0.004, recurrent=True),
+        "single": scripted("single", slots=1, step_seconds=0.004),
+        "slow to load": scripted("slow to load", load_seconds=0.3, token_seconds=0.0005),
     }
     # On the model `split`, a is quick at prompts and b at replies.
     speeds = {"a": {"step_seconds": 0.04}, "b": {"step_seconds": 0.002, "token_seconds": 0.002}}
@@ -239,3 +245,173 @@ def test_a_worker_stops_only_the_callers_own_reply(workers):
     paused = events[-1].paused
     assert paused.kept_tokens == paused.usage.prompt_tokens + paused.usage.completion_tokens - 1
     assert paused.kept_tokens >= copy.tokens
+
+
+async def while_paused(router, message, meanwhile):
+    """The reply, which another key pauses. `meanwhile` is awaited before it can go on."""
+    events = router.gateway.generate(message, Caller("batch"))
+    seen = [await anext(events), await anext(events)]
+    endless = greedy(model="single", device="a", max_tokens=1500, ignore_eos=True)
+    async with aclosing(router.gateway.generate(endless, Caller("person"))) as other:
+        await anext(other)
+        await meanwhile()
+    return Streamed(seen + [event async for event in events])
+
+
+@pytest.mark.parametrize("clear", [{"all": True}, {"session": "s"}, {"session": "another"}])
+async def test_a_reply_that_is_cleared_while_paused_leaves_no_session(workers, clear):
+    message = greedy(model="single", session="s", max_tokens=100, ignore_eos=True)
+    request, caller = pb.ClearStateRequest(**clear), Caller("batch")
+    async with router_for(workers[0]) as router:
+        reply = await while_paused(
+            router, message, lambda: router.gateway.clear_state(request, caller)
+        )
+        left = await router.gateway.clear_state(pb.ClearStateRequest(session="s"), caller)
+    assert (len(reply.routes), len(reply.ids)) == (2, 100)
+    assert left.cleared == (request.session == "another")
+
+
+async def test_a_reply_that_another_router_clears_leaves_nothing_after_a_pause(workers):
+    def clear_and_pause(request):
+        if not request.pauses:
+            workers[0].stub.ClearState(pb.ClearStateRequest(all=True))
+            request.pause()
+
+    async with router_for(workers[0]) as router:
+        reply = await disturbed(router, greedy(max_tokens=100, ignore_eos=True), clear_and_pause)
+    assert len(reply.routes) == 2
+    assert not workers[0].stub.ClearState(pb.ClearStateRequest(all=True)).cleared
+
+
+@pytest.mark.parametrize(("device", "ends_on"), [("a", "a"), ("", "b")])
+async def test_a_paused_reply_ends_on_a_drained_worker_only_if_it_must(workers, device, ends_on):
+    async def drain():
+        router._fleet.named("a").set_drained(True)
+        router._fleet.named("b").set_drained(False)
+
+    message = greedy(model="single", device=device, max_tokens=100, ignore_eos=True)
+    async with router_for(*workers, worker_wait=0.2) as router:
+        router._fleet.named("b").set_drained(True)
+        reply = await while_paused(router, message, drain)
+    assert [route.worker for route in reply.routes] == ["a", ends_on]
+    assert len(reply.ids) == 100
+
+
+def test_a_reply_is_not_paused_once_its_model_has_been_replaced(tmp_path):
+    """It would go on with other weights, to which its ids may mean something else."""
+    own = (("x-layaway-call-id", "one"),)
+    with worker(tmp_path, "c", {"m": scripted(ctx=100_000, step_seconds=0.005)}) as it:
+        stream = it.stub.Generate(greedy(max_tokens=50_000, ignore_eos=True), metadata=own)
+        until_token(stream)
+        it.configure(models={"m": scripted("other")})
+        it.popen.send_signal(signal.SIGHUP)
+        wait_until(lambda: "reloaded" in it.log)
+        with refused("FAILED_PRECONDITION", "replaced"):
+            it.stub.PauseReply(worker_pb2.ReplyRequest(call_id="one"), metadata=own)
+        stream.cancel()
+
+
+async def test_a_user_sees_only_their_own_timelines_and_the_operator_all(workers):
+    async def seen_by(key):
+        status = await router.gateway.status(router_pb2.GetStatusRequest(), callers[key])
+        assert [it.timeline_id for it in status.decisions] == [it.id for it in status.timelines]
+        return [each.key for each in status.timelines]
+
+    keys = {name: {"key": name} for name in ("one", "two", "idle")}
+    async with router_for(workers[0], keys=keys, operator_key="boss") as router:
+        # They all give the same request id, which is the caller's to choose.
+        headers = {key: {"x-api-key": key, "x-request-id": "same"} for key in (*keys, "boss")}
+        callers = {key: router.gate.admit(each) for key, each in headers.items()}
+        for key in ("one", "two", "boss", "one"):
+            await router.gateway.generate_once(greedy(max_tokens=1), callers[key])
+        assert {key: await seen_by(key) for key in callers} == {
+            "one": ["one", "one"],
+            "two": ["two"],
+            "idle": [],
+            "boss": ["one", "operator", "two", "one"],
+        }
+
+
+async def test_a_timeline_shows_the_wait_for_a_cold_model(workers):
+    workers[0].stub.Unload(named("slow to load"))
+    async with router_for(workers[0]) as router:
+        await disturbed(router, greedy("x" * 1000, model="slow to load"))
+        timeline = await last_timeline(router)
+    assert stages(timeline) == ["QUEUED ", "LOADING a", "PREFILL a", "DECODE a"]
+    assert timeline.spans[1].seconds >= 0.3
+
+
+async def test_a_timeline_shows_a_failover(workers):
+    def lose_worker(request):
+        handle = router._fleet.handle(request.placement.worker)
+        if handle.link and not request.failovers:
+            handle._mark_down(handle.link, "the test cut it off")
+
+    async with router_for(*workers, live_moves=False) as router:
+        reply = await disturbed(router, greedy(max_tokens=100, ignore_eos=True), lose_worker)
+        timeline = await last_timeline(router)
+    lost, other = (route.worker for route in reply.routes)
+    assert [each for each in stages(timeline) if not each.startswith("TRANSFER")] == [
+        *("QUEUED ", f"PREFILL {lost}", f"DECODE {lost}"),
+        *(f"FAILOVER {lost}", f"PREFILL {other}", f"DECODE {other}"),
+    ]
+    assert timeline.outcome == "ok"
+
+
+def test_a_long_timeline_keeps_its_first_and_its_latest_spans():
+    timeline = Timeline(Caller())
+    for number in range(1, 200):
+        timeline.enter(DECODE, str(number))
+    kept = [int(span.worker or 0) for span in timeline.read().spans]
+    assert kept == [*range(32), *range(168, 200)]
+
+
+async def test_a_move_activates_a_cold_target(workers, eager_moves):
+    message = greedy(model="single", max_tokens=200, ignore_eos=True, speculation=False)
+    workers[1].stub.Unload(named("single"))
+    async with router_for(*workers) as router:
+        cold = router._fleet.named("b")
+        cold.set_drained(True)
+        moved = await disturbed(router, message, lambda _: cold.set_drained(False))
+    assert [route.worker for route in moved.routes[:2]] == ["a", "b"]
+    assert moved.ids == list(workers[0].stub.GenerateOnce(message).result.ids)
+
+
+@pytest.mark.parametrize("seed", range(2))
+async def test_no_mix_of_disturbances_alters_a_reply_or_leaks_a_slot(workers, eager_moves, seed):
+    random = Random(seed)
+    message = greedy("Hello", max_tokens=60, ignore_eos=True, speculation=False)
+    whole = list(workers[0].stub.GenerateOnce(message).result.ids)
+
+    async def ask(caller, wanted):
+        ids = []
+        async with aclosing(router.gateway.generate(message, caller)) as events:
+            async for event in events:
+                ids += event.token.ids
+                if len(ids) > wanted:
+                    break
+        assert ids == whole[: max(wanted, len(ids))]
+
+    async def disturb():
+        handle, draw = random.choice(router._fleet.workers), random.random()
+        if draw < 0.7 and (replies := running(router)):
+            random.choice(replies).pause()
+        elif draw < 0.8:
+            await router.gateway.clear_state(pb.ClearStateRequest(all=True), callers[0])
+        elif draw < 0.97:
+            handle.set_drained(random.random() < 0.3)
+        elif handle.link and not any(it.deaths for it in handle.view.requests):
+            handle._mark_down(handle.link, "the test cut it off")
+
+    callers = [Caller(name) for name in "xyz"]
+    async with router_for(*workers) as router, asyncio.timeout(60):
+        asking = asyncio.gather(
+            *(ask(random.choice(callers), random.choice([9, 60, 60])) for _ in range(16))
+        )
+        while not (await asyncio.wait([asking], timeout=0.02))[0]:
+            with suppress(Unavailable):  # ClearState says so while a worker is down.
+                await disturb()
+        await asking
+        scheduler = router._scheduler
+        assert not (scheduler.waiting or scheduler._claims or +scheduler._slots_held)
+        assert not any(view.arriving for view in router._fleet.views)

@@ -112,6 +112,7 @@ class GenerateRequest(_message.Message):
     INFILL_FIELD_NUMBER: _builtins.int
     BACKGROUND_FIELD_NUMBER: _builtins.int
     RESUME_WORKER_FIELD_NUMBER: _builtins.int
+    LEAVE_NO_STATE_FIELD_NUMBER: _builtins.int
     RESUME_TEXT_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The model's name. Empty or "auto" lets the router choose; a worker takes its first model."""
@@ -160,6 +161,10 @@ class GenerateRequest(_message.Message):
     resume_worker: _builtins.str
     """With resume_ids: the worker in the reply's last route, which likely still has its KV. It is
     only a hint to the router. Default: none.
+    """
+    leave_no_state: _builtins.bool
+    """Nothing of this request stays cached. A router sets it when it sends on a reply whose state
+    was cleared. Default: false.
     """
     resume_text: _builtins.str
     """The answer that resume_ids have released, if another kind of server wrote them or is to read
@@ -225,11 +230,12 @@ class GenerateRequest(_message.Message):
         infill: Global___Infill | None = ...,
         background: _builtins.bool = ...,
         resume_worker: _builtins.str = ...,
+        leave_no_state: _builtins.bool = ...,
         resume_text: _builtins.str | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_continue_final_message", b"_continue_final_message", "_parallel_tool_calls", b"_parallel_tool_calls", "_resume_text", b"_resume_text", "constraint", b"constraint", "continue_final_message", b"continue_final_message", "infill", b"infill", "parallel_tool_calls", b"parallel_tool_calls", "params", b"params", "resume_text", b"resume_text", "tool_choice", b"tool_choice"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_continue_final_message", b"_continue_final_message", "_parallel_tool_calls", b"_parallel_tool_calls", "_resume_text", b"_resume_text", "activate", b"activate", "background", b"background", "cache_salt", b"cache_salt", "constraint", b"constraint", "continue_final_message", b"continue_final_message", "device", b"device", "expected_tokens", b"expected_tokens", "infill", b"infill", "messages", b"messages", "model", b"model", "parallel_tool_calls", b"parallel_tool_calls", "params", b"params", "prompt", b"prompt", "prompt_cache_key", b"prompt_cache_key", "reasoning_effort", b"reasoning_effort", "resume_ids", b"resume_ids", "resume_text", b"resume_text", "resume_worker", b"resume_worker", "session", b"session", "template_kwargs", b"template_kwargs", "time", b"time", "token_ids", b"token_ids", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_continue_final_message", b"_continue_final_message", "_parallel_tool_calls", b"_parallel_tool_calls", "_resume_text", b"_resume_text", "activate", b"activate", "background", b"background", "cache_salt", b"cache_salt", "constraint", b"constraint", "continue_final_message", b"continue_final_message", "device", b"device", "expected_tokens", b"expected_tokens", "infill", b"infill", "leave_no_state", b"leave_no_state", "messages", b"messages", "model", b"model", "parallel_tool_calls", b"parallel_tool_calls", "params", b"params", "prompt", b"prompt", "prompt_cache_key", b"prompt_cache_key", "reasoning_effort", b"reasoning_effort", "resume_ids", b"resume_ids", "resume_text", b"resume_text", "resume_worker", b"resume_worker", "session", b"session", "template_kwargs", b"template_kwargs", "time", b"time", "token_ids", b"token_ids", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__continue_final_message: _TypeAlias = _typing.Literal["continue_final_message"]  # noqa: Y015
     _WhichOneofArgType__continue_final_message: _TypeAlias = _typing.Literal["_continue_final_message", b"_continue_final_message"]  # noqa: Y015
@@ -923,10 +929,13 @@ class PausedReply(_message.Message):
     USAGE_FIELD_NUMBER: _builtins.int
     CONVERSATION_FIELD_NUMBER: _builtins.int
     KEPT_TOKENS_FIELD_NUMBER: _builtins.int
+    CLEARED_FIELD_NUMBER: _builtins.int
     conversation: _builtins.int
     """The conversation that holds its KV, as SaveState takes it. Unset when nothing was kept."""
     kept_tokens: _builtins.int
     """That conversation's length in tokens."""
+    cleared: _builtins.bool
+    """Its state was cleared while it ran, so the rest of it must set leave_no_state."""
     @_builtins.property
     def usage(self) -> Global___Usage:
         """The counts so far."""
@@ -937,10 +946,11 @@ class PausedReply(_message.Message):
         usage: Global___Usage | None = ...,
         conversation: _builtins.int | None = ...,
         kept_tokens: _builtins.int = ...,
+        cleared: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_conversation", b"_conversation", "conversation", b"conversation", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_conversation", b"_conversation", "conversation", b"conversation", "kept_tokens", b"kept_tokens", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_conversation", b"_conversation", "cleared", b"cleared", "conversation", b"conversation", "kept_tokens", b"kept_tokens", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__conversation: _TypeAlias = _typing.Literal["conversation"]  # noqa: Y015
     _WhichOneofArgType__conversation: _TypeAlias = _typing.Literal["_conversation", b"_conversation"]  # noqa: Y015

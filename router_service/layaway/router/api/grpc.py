@@ -24,7 +24,7 @@ class RouterServicer:
         self.Rerank = _for_caller(self._rerank)
         self.SaveState = _for_caller(gateway.sessions.save)
         self.RestoreState = _for_caller(gateway.restore_state)
-        self.ClearState = _for_caller(gateway.sessions.clear)
+        self.ClearState = _for_caller(gateway.clear_state)
         self.Route = _for_caller(gateway.route)
         self.ListModels = _for_caller(gateway.list_models)
         self.GetStatus = _for_caller(gateway.status)

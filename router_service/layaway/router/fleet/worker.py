@@ -262,6 +262,8 @@ class WorkerHandle(ABC):
                 self.view.unavailable = ""
                 if self.link and self.link is not self._ejected_link:
                     self.last_error = ""  # It was about a connection or a process that has gone.
+        serves = self.link is not None and not self.link.draining
+        self.view.finishing = serves and self.health is Health.DRAINING
         self.view.reachable = self.link is not None
         self._registry.changed(self)
 

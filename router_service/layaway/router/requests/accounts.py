@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 
@@ -46,6 +46,9 @@ class Accounts:
             account.ended.requests += not refused
             if not failed:
                 account.charge(request, self._clock())
+
+    def unfinished(self, caller: Caller) -> Iterable[AnyRequest]:
+        return self._by_tenant[caller.tenant].unfinished
 
     def seen_by(self, caller: Caller) -> list[KeyUsage]:
         keys = (it for it in self._gate.callers if caller.operator or it.tenant == caller.tenant)

@@ -76,6 +76,10 @@ class ClientRequest(Request, ABC, Generic[Response]):
             usage.reused_tokens = min(self.first_cached_tokens, usage.prompt_tokens)
         return usage
 
+    def clear_state(self, clear: pb.ClearStateRequest, model: str) -> None:
+        """Workers clear only the attempts that they have. This holds for any later one."""
+        return
+
     def finished_conversation(self) -> CachedConversation | None:
         """What it has left in the worker's cache."""
         return None

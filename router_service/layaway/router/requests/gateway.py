@@ -131,6 +131,15 @@ class Gateway:
             raise InvalidArgument("the state is empty")
         return await self._loop.run(UploadRequest(first, parts, caller))
 
+    async def clear_state(
+        self, request: pb.ClearStateRequest, caller: Caller
+    ) -> pb.ClearStateResponse:
+        if request.session or request.prefixes or request.all:
+            model = self._fleet.resolve(request.model)
+            for unfinished in self.accounts.unfinished(caller):
+                unfinished.clear_state(request, model)
+        return await self.sessions.clear(request, caller)
+
     async def list_models(
         self, request: router_pb2.ListModelsRequest, caller: Caller
     ) -> router_pb2.ListModelsResponse:

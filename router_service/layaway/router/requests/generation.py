@@ -196,6 +196,10 @@ class GenerationRequest(ClientRequest[pb.Result]):
         usage.completion_tokens = max(0, usage.completion_tokens - self._received_before)
         return usage
 
+    def clear_state(self, clear: pb.ClearStateRequest, model: str) -> None:
+        if self.placed_at and model in ("", self.model):
+            self.message.leave_no_state |= clear.all or clear.session == self.session_name
+
     def finished_conversation(self) -> CachedConversation:
         hashes = published(hash_prefixes(self.message, self.caller.tenant, self.result.text))
         usage = self.result.usage
@@ -239,6 +243,7 @@ class GenerationRequest(ClientRequest[pb.Result]):
         usage, tokens = paused.usage, paused.kept_tokens
         resumed = len(self.message.resume_ids) - self.generated_tokens
         self.prompt_tokens = usage.prompt_tokens + resumed
+        self.message.leave_no_state |= paused.cleared
         if paused.HasField("conversation"):
             self.kept = CacheHit(worker.view, tokens, True, paused.conversation, tokens)
         if usage.steps:

@@ -41,11 +41,13 @@ def screen(request: Request, workers: Sequence[WorkerView], now: float) -> Scree
             continue
         if pinned is not None and worker not in pinned:
             screening.excluded[worker] = "the request names another device"
-        elif reason := _obstacle(request, worker) or worker.unavailable:
+        elif reason := _obstacle(request, worker) or _outage(request, worker):
             screening.excluded[worker] = str(reason)
         else:
             screening.eligible.append(worker)
 
+    if request.pauses:
+        screening.prefer(lambda worker: not worker.finishing, "it is draining")
     length = request.prompt_tokens + request.expected_tokens
     screening.prefer(
         lambda worker: worker.stats[request.model].avoid_until <= now,
@@ -138,6 +140,10 @@ def _meant_by(name: str, request: Request, workers: Sequence[WorkerView]) -> lis
         each for each in workers if request.model in each.replicas and each.answers_to(name)
     ]
     return [each for each in answering if each.name == name] or answering
+
+
+def _outage(request: Request, worker: WorkerView) -> str:
+    return "" if request.pauses and worker.finishing else worker.unavailable
 
 
 def _obstacle(request: Request, worker: WorkerView) -> LayawayError | None:

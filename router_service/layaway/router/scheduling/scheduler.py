@@ -131,7 +131,8 @@ class Scheduler:
         self._fairness.charge(worker, now)
         for model in worker.replicas:
             self._fairness.note_waiting(model, self._waiting_shares, now)
-            waiting = worker.waiting_shares(model)
+            # A reply that is paused on a worker that is leaving may have nowhere to go on.
+            waiting = set() if worker.unavailable else worker.waiting_shares(model)
             if any(waiting - {request.share} for request in worker.requests):
                 self._preemption.make_way(worker, model, self._standings(model))
         self.advance()
@@ -253,7 +254,7 @@ class Scheduler:
     def _any_room(self, request: Request, standings: StandingsOf) -> bool:
         return any(
             request.model in worker.replicas
-            and not worker.unavailable
+            and (worker.finishing or not worker.unavailable)
             and (not request.device or worker.answers_to(request.device))
             and _can_take(worker, request, standings)
             for worker in self._workers

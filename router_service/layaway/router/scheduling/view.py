@@ -113,6 +113,8 @@ class WorkerView:
     stats: defaultdict[str, ReplicaStats] = field(default_factory=lambda: defaultdict(ReplicaStats))
     unavailable: str = ""
     """Why it takes no requests for now."""
+    finishing: bool = False
+    """This router drains it, but it still serves. So a paused reply can end there."""
     reachable: bool = True
     """It can hand out state now, as a draining worker can."""
     probation: bool = False

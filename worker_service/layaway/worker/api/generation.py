@@ -32,7 +32,7 @@ _MESSAGE_TOKENS = 256
 class _JobPaused(Paused):
     def __init__(self, job: GenerationJob) -> None:
         super().__init__(str(job.error))
-        self.event = pb.PausedReply(usage=_result(job).usage)
+        self.event = pb.PausedReply(usage=_result(job).usage, cleared=job.cleared)
         if kept := job.kept:
             self.event.conversation, self.event.kept_tokens = kept.id, len(kept.tokens)
 
@@ -93,6 +93,7 @@ async def _write(
                 hashes = partial(_hashes, message, current_caller.get().tenant)
                 key = wire.read_cache_key(message.session, message.cache_salt, hashes())
                 job = GenerationJob(reply, key, outputs, hashes)
+                job.cleared = message.leave_no_state
                 if engine.cache.takes_checkpoints:
                     job.branch_points = find_branch_points(
                         request.messages, reply.prompt, processor.vocabulary.piece, reply.tiles

@@ -35,5 +35,7 @@ def _find(worker: Worker, call_id: str) -> tuple[LlmEngine, GenerationJob]:
     for active in worker.requests:
         named = call_id and (active.caller.tenant, active.caller.call_id) == wanted
         if named and active.model.engine and isinstance(active.job, GenerationJob):
+            if active.model is not worker.models.get(active.model.name):
+                raise FailedPrecondition("the reply's model has been replaced, so it must end here")
             return active.model.engine, active.job
     raise NotFound(f"no reply with the call id {call_id[:80]!r} has started on {worker.name}")
