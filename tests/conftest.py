@@ -1,4 +1,6 @@
+import ctypes
 import os
+from ctypes.util import find_library
 
 import pytest
 from hypothesis import settings
@@ -10,6 +12,15 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+_LIBM, _FLOATING_POINT_MODE = ctypes.CDLL(find_library("m")), ctypes.create_string_buffer(64)
+_LIBM.fegetenv(_FLOATING_POINT_MODE)
+
+
+def pytest_runtest_teardown():
+    """The scorer has ONNX Runtime flush denormals on this thread, which Hypothesis refuses."""
+    _LIBM.fesetenv(_FLOATING_POINT_MODE)
 
 
 @pytest.hookimpl(tryfirst=True)

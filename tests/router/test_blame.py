@@ -122,7 +122,7 @@ async def test_a_worker_that_waits_for_a_slow_transfer_has_not_stalled(monkeypat
     monkeypatch.setattr(sessions, "transfer", slow_transfer)
     async with router_of(FakeWorker("source", model())) as (router, _):
         plan = PlannedTransfer(router._fleet.named("source").view, 1, 10**9, 500)
-        chosen = SimpleNamespace(transfer=plan, start=0, wait=0, prefill=100)
+        chosen = SimpleNamespace(transfer=plan, worker=plan.source, start=0, wait=0, prefill=100)
         sent.placement = SimpleNamespace(chosen=chosen)
         await router.gateway.sessions.prefetch(sent, None)
     assert during == [False]

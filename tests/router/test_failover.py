@@ -214,7 +214,7 @@ def test_a_reply_that_lost_its_worker_waits_for_one_that_is_full(tmp_path):
         for each in (full, dying):
             expected = reply(each.stub, max_tokens=60, activate=True).text
         occupant = occupy(full)
-        stream = router.stub.Generate(greedy(max_tokens=60))
+        stream = router.stub.Generate(greedy(max_tokens=60, speculation=False))
         begun = until_token(stream)
         assert overloads(full) == 1
         dying.stop(signal.SIGKILL)

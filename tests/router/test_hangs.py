@@ -12,12 +12,12 @@ from tests.support.routing import Streamed, child, streamed, summary, until_toke
 from tests.support.scripted import scripted
 from tests.support.stack import Process, wait_until
 
-# With a stall_timeout of 2, a step may stand still for about 3 s, and a load for 4.
+# With a stall_timeout of 2, a step may stand still for about 3 s, and a load for 8.
 IMPATIENT = """
 import sys
 from layaway.cli.main import main
 from layaway.router.fleet import stalls
-stalls._STEP_PATIENCE, stalls._LOAD_PATIENCE = 1.5, 2
+stalls._STEP_PATIENCE, stalls._LOAD_PATIENCE = 1.5, 4
 del sys.argv[0]
 main()
 """

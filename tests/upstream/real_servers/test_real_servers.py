@@ -70,7 +70,9 @@ def chat(fleet, device, *contents, **fields):
 
 def ask(content=REPEAT, **fields):
     messages = [{"role": "user", "content": content}]
-    return pb.GenerateRequest(model="granite", messages=messages, params=GREEDY, **fields)
+    request = pb.GenerateRequest(model="granite", messages=messages, params=GREEDY, **fields)
+    request.params.speculation = False  # Or a repeated reply ends before it can be interrupted.
+    return request
 
 
 def interrupted(fleet, first, then, kill):
