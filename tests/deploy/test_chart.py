@@ -132,11 +132,15 @@ def test_a_cuda_pool_may_get_its_card_in_another_way(gpu):
     assert "worker-cuda" in container_of(objects, "layaway-worker-a")["image"]
 
 
-def test_the_manuals_example_installs(cluster, tmp_path):
-    (values,) = re.findall("```yaml\n(.*?)```", (ROOT / "docs/deployment.md").read_text(), re.S)
-    (tmp_path / "values.yaml").write_text(values)
+def test_the_manuals_examples_install(cluster, tmp_path):
+    examples = re.findall("```yaml\n(.*?)```", (ROOT / "docs/deployment.md").read_text(), re.S)
     namespace = cluster.create_namespace("manual")
-    cluster.install(namespace, "--values", tmp_path / "values.yaml")
+    arguments = []
+    # The first is a whole fleet, and each later one adds to it.
+    for number, values in enumerate(examples):
+        (file := tmp_path / f"values-{number}.yaml").write_text(values)
+        arguments += ["--values", file]
+        cluster.install(namespace, *arguments)
     assert len(cluster.get(namespace, "scaledobjects", "keda.sh/v1alpha1")) == 1
 
     gpu = cluster.get(namespace, "deployments/layaway-worker-gpu", "apps/v1")
