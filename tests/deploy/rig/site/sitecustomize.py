@@ -24,7 +24,7 @@ def resolving(open_channel):
     """gRPC has a resolver of its own."""
 
     def resolve_and_open(target, *arguments):
-        name, _, port = target.rpartition(":")
+        name, _, port = target.removeprefix("dns:///").rpartition(":")
         host = name if name.startswith("127.") else look_up(name)[0]
         return open_channel(f"{host}:{port}", *arguments)
 
