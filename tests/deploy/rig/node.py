@@ -54,8 +54,10 @@ class Node:
             for pod in list(self.pods.values()):
                 assert not any(code > 0 for code in pod.exit_codes), pod.log
             self._closing.wait(_SYNC_SECONDS)
-            rolled_out = all(map(_rolled_out, self.get("deployments", "apps/v1")))
-            return rolled_out and all(pod.ready for pod in self.running())
+            deployments, pods = self.get("deployments", "apps/v1"), self.running()
+            # A deleted pod leaves its Deployment's status before this node has signalled it.
+            no_extra = len(pods) == sum(each["spec"]["replicas"] for each in deployments)
+            return no_extra and all(map(_rolled_out, deployments)) and all(it.ready for it in pods)
 
         wait_until(settled, timeout=300, what="the rollout")
 
