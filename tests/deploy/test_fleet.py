@@ -19,6 +19,18 @@ def names(pods):
     return {pod.name for pod in pods}
 
 
+def reconfigure(node, keys, *arguments):
+    node.cluster.install(node.namespace, "--values", HERE / "local-values.yaml", *arguments)
+    patch = json.dumps({"stringData": {"api-keys": keys}})
+    node.cluster.kubectl("patch", "secret/layaway-keys", f"-n{node.namespace}", f"--patch={patch}")
+    for pod in node.running():
+        pod.update_volumes()
+
+
+def reloaded(node, component, setting, times):
+    return all(pod.log.count(f"reloaded: {setting}") >= times for pod in node.running(component))
+
+
 def test_every_probe_of_every_pod_passes(node):
     components = sorted(pod.component for pod in node.running())
     assert components == ["router", "router", "scorer", "worker", "worker"]
@@ -56,27 +68,22 @@ def test_a_worker_added_behind_the_same_name_gets_work(node):
 
 
 def test_a_new_model_and_a_new_key_reach_the_pods_that_are_running(node):
-    pods, values = node.running(), HERE / "local-values.yaml"
-    added = "--set=workers[0].models.added.source=/models/tiny.gguf"
-    node.cluster.install(node.namespace, "--values", values, added)
-    keys = node.secret("layaway-keys")["api-keys"] + ",another"
-    patch = json.dumps({"stringData": {"api-keys": keys}})
-    node.cluster.kubectl("patch", "secret/layaway-keys", f"-n{node.namespace}", f"--patch={patch}")
-    for pod in pods:
-        pod.update_volumes()
-
-    wait_until(lambda: all("reloaded: api_key" in pod.log for pod in node.running("router")))
-    wait_until(lambda: all("reloaded: models.added" in pod.log for pod in node.running("worker")))
+    pods, keys = node.running(), node.secret("layaway-keys")["api-keys"]
+    reconfigure(node, f"{keys},another", "--set=workers[0].models.added.source=/models/tiny.gguf")
+    wait_until(lambda: reloaded(node, "router", "api_key", times=1))
+    wait_until(lambda: reloaded(node, "worker", "models.added", times=1))
     node.settle()
     with Client(node) as client:
         client.metadata = [("authorization", "Bearer another")]
         *_, last = client.stream("Hello", model="added", max_tokens=2)
     assert last.result.model == "added"
     assert node.running() == pods
-    original = json.dumps({"stringData": {"api-keys": keys.removesuffix(",another")}})
-    node.cluster.kubectl(
-        "patch", "secret/layaway-keys", f"-n{node.namespace}", f"--patch={original}"
-    )
+
+    reconfigure(node, keys)
+    wait_until(lambda: reloaded(node, "router", "api_key", times=2))
+    wait_until(lambda: reloaded(node, "worker", "models.added", times=2))
+    node.settle()
+    assert node.running() == pods
 
 
 def test_an_upgrade_replaces_every_pod_under_load_and_cuts_no_reply(node):
