@@ -64,6 +64,14 @@ def test_every_rpc_refuses_a_missing_or_wrong_key(fleet, service, rpc):
         assert admitted not in ("UNAUTHENTICATED", "UNIMPLEMENTED", "INTERNAL", "UNKNOWN")
 
 
+@pytest.mark.parametrize("method", ["Generate", "GenerateOnce"])
+def test_a_refused_key_is_not_logged_as_a_fault(fleet, method):
+    rpc = f"/layaway.v1.RouterService/{method}"
+    assert status_of(fleet.router, rpc, bearer("wrong")) == "UNAUTHENTICATED"
+    assert status_of(fleet.router, rpc, bearer(USER)) != "UNAUTHENTICATED"
+    assert "Traceback" not in fleet.router.log
+
+
 @pytest.mark.parametrize(("method", "path"), [*KEYED_ROUTES, ("GET", "/no/such/route")])
 def test_every_route_refuses_a_missing_or_wrong_key(fleet, method, path):
     for headers in wrong_credentials("router"):

@@ -4,8 +4,9 @@ import asyncio
 import logging
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
-from contextlib import aclosing, asynccontextmanager, contextmanager, nullcontext
+from contextlib import aclosing, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeAlias
 
 import grpc
@@ -67,23 +68,23 @@ class Interceptor(grpc.aio.ServerInterceptor):
             return await message(request)
 
         async def unary(request: Any, call: Any) -> Any:
-            async with self._admitted(rpc, call, handler.request_streaming):
-                return await method(await parsed(request, call), call)
+            return await method(await parsed(request, call), call)
 
         async def stream(request: Any, call: Any) -> None:
             # The generator is closed here, so that its slot doesn't wait for garbage collection.
-            async with (
-                self._admitted(rpc, call, handler.request_streaming),
-                aclosing(method(await parsed(request, call), call)) as responses,
-            ):
+            async with aclosing(method(await parsed(request, call), call)) as responses:
                 async for response in responses:
                     await call.write(response)
 
-        wrapped = stream if handler.response_streaming else unary
+        async def wrapped(request: Any, call: Any) -> Any:
+            work = partial(stream if handler.response_streaming else unary, request, call)
+            return await self._serve(rpc, call, handler.request_streaming, work)
+
         return handler._replace(request_deserializer=None, **{kind: wrapped})
 
-    @asynccontextmanager
-    async def _admitted(self, rpc: str, call: Call, uploads: bool) -> AsyncIterator[None]:
+    async def _serve(
+        self, rpc: str, call: Call, uploads: bool, work: Callable[[], Awaitable[Any]]
+    ) -> Any:
         self._open += 1
         self.idle.clear()
         outcome = "cancelled"
@@ -97,8 +98,9 @@ class Interceptor(grpc.aio.ServerInterceptor):
             if self._open > self._max_streams:
                 raise Overloaded(f"{self._max_streams} calls are open, the limit (max_streams)")
             with self._uploading(caller.tenant) if uploads else nullcontext():
-                yield
+                response = await work()
             outcome = "ok"
+            return response
         except LayawayError as error:
             outcome = error.code.name.lower()
             message = str(error)[:_MAX_ERROR_CHARACTERS]
@@ -117,6 +119,7 @@ class Interceptor(grpc.aio.ServerInterceptor):
             self._open -= 1
             if not self._open:
                 self.idle.set()
+        return None
 
     @contextmanager
     def _uploading(self, tenant: str) -> Iterator[None]:
