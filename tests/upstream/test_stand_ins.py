@@ -97,7 +97,8 @@ def test_serve_lists_the_upstreams_models_and_fetches_none(fleet):
     workers = fleet.workers()
     assert [each.description for each in workers.values()] == ["vLLM", "vLLM", "OpenAI-compatible"]
     (model,) = workers["first"].models
-    assert model.context == 1000 and model.speed.step_seconds > 0
+    assert model.context == 1000
+    wait_until(lambda: fleet.workers()["first"].models[0].speed.step_seconds > 0)
     assert worker_pb2.CAPABILITY_EMBEDDINGS not in model.capabilities
     assert worker_pb2.CAPABILITY_TOKENIZER not in workers["plain"].models[0].capabilities
     assert fleet.server.metric("layaway_worker_generated_tokens_total", model="m") > 0
