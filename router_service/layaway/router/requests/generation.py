@@ -25,7 +25,7 @@ from layaway.router.scheduling.request import Interruption
 from layaway.router.scheduling.resumption import Way
 from layaway.router.scheduling.view import Replica
 from layaway.shared import limits
-from layaway.shared.errors import Paused, Unavailable, Unimplemented
+from layaway.shared.errors import Cancelled, Paused, Unavailable, Unimplemented
 from layaway.shared.matching import capabilities_needed
 from layaway.shared.prefix_hashes import CHARACTERS_PER_TOKEN, hash_prefixes, published
 from layaway.shared.replies import Emit
@@ -136,6 +136,10 @@ class GenerationRequest(ClientRequest[pb.Result]):
             record.outcome, record.completion_tokens = "ok", self.result.usage.completion_tokens
         except Paused:
             record.outcome = (self.interruption or Interruption.PAUSE).value
+            raise
+        except Cancelled:
+            # gRPC sometimes reports a worker's death so. A caller that leaves cancels the task.
+            record.outcome = "unavailable"
             raise
         except BaseException as error:
             record.outcome = outcome_of(error)
