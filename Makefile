@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BACKEND ?=
+TEST_PROCESSES ?= 2
 BIN := .venv/bin
 NATIVE := $(shell find worker_service/layaway/worker/native -name "*.cmake" -o -name "*.cpp" -o -name "*.h")
 PROTOC = PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -I protos \
@@ -29,8 +30,8 @@ wheels: ## Make wheels for any x86-64 machine in dist/wheels; BACKEND=cuda|vulka
 demo: .venv/runnable ## Start two workers and show where a few prompts go
 	$(BIN)/python scripts/demo.py
 
-test: .venv/installed ## Run the tests
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+test: .venv/installed ## Run the tests, two files at a time; TEST_PROCESSES=0 runs them in order
+	$(BIN)/pytest --numprocesses $(TEST_PROCESSES) --dist loadgroup
 
 protos: .venv/installed ## Regenerate the code from the .proto files
 	$(call PROTOC,protos)
