@@ -7,10 +7,11 @@ import subprocess
 import threading
 import time
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 
 import pytest
 
-from layaway.client import AsyncClient, Cancelled, Client, Unavailable
+from layaway.client import AsyncClient, Cancelled, Client, Unavailable, blocking
 from tests.support.routing import status, worker
 from tests.support.scripted import scripted
 from tests.support.slow_link import SlowLink
@@ -162,10 +163,18 @@ def test_a_reply_outlives_a_router_that_shuts_down_before_its_end(routers, tmp_p
     assert stream.reply.timings.attempts[0].generated_tokens < 300
 
 
-def test_a_reply_that_waits_to_resume_can_be_cancelled(first):
+def test_a_reply_that_waits_to_resume_can_be_cancelled(first, monkeypatch):
+    waits = []
+
+    def wait_and_cancel(seconds):
+        waits.append(seconds)
+        stream.cancel()
+
+    monkeypatch.setattr(blocking, "time", SimpleNamespace(sleep=wait_and_cancel))
     with Client(first.address) as client, pytest.raises(Cancelled):
-        stream = client.stream("Hello", **LONG)
-        read(stream, lambda: (first.cut(), threading.Timer(0.2, stream.cancel).start()))
+        stream = client.stream("Hello", **LONG | {"max_tokens": 1000})
+        read(stream, first.cut)
+    assert len(waits) == 1
 
 
 def test_any_call_passes_over_a_dead_address_and_none_waits_if_all_are(routers):

@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 import grpc
 
 from layaway.client.routers import Tries
-from layaway.shared.errors import FailedPrecondition, LayawayError
+from layaway.shared.errors import Cancelled, FailedPrecondition, LayawayError
 from layaway.shared.runtime.channels import error_from_code
 from layaway.v1 import generation_pb2 as pb
 from layaway.v1.route_pb2 import Route
@@ -120,6 +120,9 @@ class StreamBase:
 
     def _wait_to_resume(self, failure: grpc.RpcError) -> float:
         """In seconds. Raises the call's error if the reply can't go on."""
+        # With no router there, each new call fails before it can be cancelled.
+        if self._cancelled:
+            raise Cancelled("the reply was cancelled") from None
         return self._tries.failed(failure, repeatable=self._resumable)
 
     def _resume(self) -> None:
