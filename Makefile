@@ -9,7 +9,7 @@ PROTOC = PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -I pr
 
 .PHONY: help install wheels demo test lint protos bench classifier soak fuzz test-changes test-network \
 	test-models test-reference test-clients test-deploy test-device test-vulkan test-install \
-	test-kernels test-upstreams
+	test-kernels test-upstreams test-console
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
@@ -66,9 +66,12 @@ tests/agents/node_modules/installed: tests/agents/package.json
 	cd tests/agents && npm install --no-audit --no-fund
 	touch $@
 
-test-clients: .venv/installed tests/agents/node_modules/installed ## Run the examples, the console and real agents
+test-clients: .venv/installed tests/agents/node_modules/installed ## Run the examples and real agents
 	$(BIN)/pytest --timeout 900 tests/examples
 	tests/agents/offline.sh $(BIN)/pytest --timeout 900 tests/agents
+
+test-console: .venv/installed ## Use the console in headless Chromium
+	$(BIN)/pytest tests/console
 
 test-deploy: .venv/installed ## Check the chart, the alerts and the dashboard with real tools
 	$(BIN)/pytest --timeout 900 tests/deploy

@@ -1,40 +1,27 @@
-"""The console, in headless Chromium."""
-
-import shutil
+"""The console's chat, in headless Chromium."""
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-MARKUP = "<img src=x onerror=\"document.title='run'\"><b>bold</b> &amp;"
-
-expect.set_options(timeout=60_000)
+from tests.support.browser import MARKUP, status
+from tests.support.scripted import scripted
+from tests.support.stack import Process, wait_until
 
 
 @pytest.fixture(scope="module")
-def browser():
-    program = shutil.which("chromium") or shutil.which("chromium-browser")
-    assert program, "install chromium"
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
+def stack(tmp_path_factory, smol):
+    models = {
+        "smol": {"source": smol, "ctx": 2048},
+        "<i>toy</i>": scripted(step_seconds=0.005, ctx=100_000),
+    }
+    folder = tmp_path_factory.mktemp("chat")
+    with Process(folder, "serve", "--device=cpu", models=models, api_key="key") as process:
+        yield process
 
 
 @pytest.fixture
-def page(browser, stack):
-    """Unlocked. It fails a test whose page throws, breaks its policy, or asks another server."""
-    page = browser.new_page()
-    faults, urls = [], []
-    page.on("pageerror", lambda error: faults.append(error))
-    page.on("console", lambda line: "Content Security" in line.text and faults.append(line.text))
-    page.on("request", lambda request: urls.append(request.url))
-    page.goto(stack.url)
-    expect(page.get_by_role("status")).to_have_text("locked")
-    page.get_by_label("API key").fill("key")
-    page.get_by_role("button", name="Connect").click()
-    expect(page.get_by_role("status")).to_have_text("live")
-    yield page
-    page.close()
-    assert faults == []
-    assert [url for url in urls if not url.startswith((stack.url, "data:"))] == []
+def page(visit, stack):
+    return visit(stack, key="key")
 
 
 def send(page, text, model="<i>toy</i>"):
@@ -44,30 +31,24 @@ def send(page, text, model="<i>toy</i>"):
     return page.locator(".turn.assistant").last
 
 
-def test_a_reply_shows_where_it_ran_and_the_fleet_follows(page):
+def test_a_reply_shows_where_it_ran(page):
     reply = send(page, "What is the capital of France? Answer in one word.", "smol")
     expect(reply.locator(".text")).not_to_be_empty()
     expect(reply.locator(".pill")).to_have_text("cpu")
-    expect(page.locator(".model", has_text="smol")).to_contain_text("active")
-    expect(page.locator(".model", has_text="smol")).to_contain_text("tok/s")
-    expect(page.locator(".decision .candidate.chosen").first).to_contain_text("cpu")
 
 
 def test_markup_in_a_reply_a_prompt_or_a_name_stays_text(page):
     reply = send(page, f"say({MARKUP})")
     expect(reply.locator(".text")).to_have_text(MARKUP)
-    expect(page.locator(".model b").last).to_have_text("<i>toy</i>")
     assert page.locator("#transcript :is(img, b)").count() == 0
     assert page.title() == "Layaway"
 
 
-def test_stop_cancels_the_work_and_the_conversation_goes_on(page):
-    in_flight = page.locator(".worker dd").first
+def test_stop_cancels_the_work_and_the_conversation_goes_on(page, stack):
     reply = send(page, "Go on without end")
-    expect(in_flight).to_have_text("1")
     expect(reply.locator(".text")).not_to_be_empty()
     page.get_by_role("button", name="Stop").click()
-    expect(in_flight).to_have_text("0")
+    wait_until(lambda: not status(stack, "key")["in_flight"])
     expect(send(page, "say(x)").locator("footer")).to_contain_text("reused")
 
 

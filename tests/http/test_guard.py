@@ -7,6 +7,7 @@ import httpx2
 import openai
 import pytest
 
+from layaway.router.api.console.routes import CONSOLE
 from layaway.router.api.http.origins import Origins
 from layaway.router.api.http_app import ROUTES
 from layaway.shared import limits
@@ -40,7 +41,9 @@ def keyed(tmp_path_factory):
         yield client
 
 
-@pytest.mark.parametrize(("method", "path"), [route[:2] for route in ROUTES if route[1] != "/"])
+@pytest.mark.parametrize(
+    ("method", "path"), [route[:2] for route in ROUTES if route[1] not in CONSOLE.public_paths]
+)
 def test_every_route_refuses_a_missing_or_wrong_key(keyed, method, path):
     path = path.replace("{name:path}", "toy")
     for headers in ({}, {"authorization": "Bearer wrong"}, {"x-api-key": "key-"}):

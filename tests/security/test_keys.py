@@ -5,6 +5,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2
 
+from layaway.router.api.console.routes import CONSOLE
 from layaway.router.api.http_app import ROUTES
 from layaway.v1 import generation_pb2 as pb
 from layaway.v1 import router_pb2, scorer_pb2, worker_pb2
@@ -22,7 +23,9 @@ RPCS = [
     for method in service.methods
 ]
 KEYED_ROUTES = [
-    (method, path.replace("{name:path}", "script")) for method, path, _ in ROUTES if path != "/"
+    (method, path.replace("{name:path}", "script"))
+    for method, path, _ in ROUTES
+    if path not in CONSOLE.public_paths
 ]
 RIGHT = {"router": USER, "worker": SERVICE, "scorer": SERVICE}
 
