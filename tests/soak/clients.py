@@ -4,7 +4,7 @@ import json
 import time
 import zlib
 from collections import Counter
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import islice
 from random import Random
 
@@ -20,6 +20,11 @@ from tests.support.vocabulary import ToyVocabulary
 ERRANDS = {
     "stream": 6,
     "stream_http": 4,
+    "stream_responses": 2,
+    "stream_anthropic": 2,
+    "stream_ollama": 2,
+    "give_way": 1,
+    "leave_a_crowd": 1,
     "speak_to_a_stop": 2,
     "json_http": 2,
     "real_model": 3,
@@ -31,6 +36,7 @@ ERRANDS = {
     "read_slowly": 1,
 }
 """With their weights."""
+SLOTS = 4
 
 _VOCABULARY = ToyVocabulary()
 _WORDS = ("Grüße", "世界", "🙂", "one", "the", "name", "quite", "ST", "of", "a", "longer")
@@ -59,7 +65,7 @@ def expected(request):
 def as_json(request, **fields):
     return {
         "model": request.model,
-        "device": request.device or None,
+        **({"device": request.device} if request.device else {}),
         "messages": [{"role": m.role, "content": m.content} for m in request.messages],
         "temperature": 0,
         "max_tokens": request.params.max_tokens,
@@ -91,12 +97,52 @@ class Client:
 
     def stream_http(self):
         request = self._request()
-        with self._http.stream("POST", _CHAT, json=as_json(request, stream=True)) as response:
-            response.raise_for_status()
-            *chunks, end = [line[6:] for line in response.iter_lines() if line.startswith("data: ")]
+        *chunks, end = self._events(_CHAT, as_json(request))
         assert end == "[DONE]", end
         choices = [json.loads(chunk)["choices"][0] for chunk in chunks]
         assert "".join(each["delta"].get("content") or "" for each in choices) == expected(request)
+
+    def stream_responses(self):
+        request = self._request(device="")
+        body = {"model": "main", "input": request.messages[0].content, "temperature": 0}
+        body["max_output_tokens"] = request.params.max_tokens
+        events = list(map(json.loads, self._events("/v1/responses", body)))
+        assert events[-1]["type"] == "response.incomplete", events[-1]
+        deltas = [each["delta"] for each in events if each["type"] == "response.output_text.delta"]
+        assert "".join(deltas) == expected(request)
+
+    def stream_anthropic(self):
+        request = self._request(device="")
+        events = list(map(json.loads, self._events("/v1/messages", as_json(request))))
+        assert events[-1]["type"] == "message_stop", events[-1]
+        deltas = [each["delta"]["text"] for each in events if each["type"] == "content_block_delta"]
+        assert "".join(deltas) == expected(request)
+
+    def stream_ollama(self):
+        request = self._request(device="")
+        options = {"temperature": 0, "num_predict": request.params.max_tokens}
+        body = {"model": "main", "messages": as_json(request)["messages"], "options": options}
+        chunks = list(map(json.loads, self._events("/api/chat", body, prefix="")))
+        assert chunks[-1].get("done"), chunks[-1]
+        assert "".join(each["message"]["content"] for each in chunks) == expected(request)
+
+    def give_way(self):
+        """Background work takes every slot of a worker, so an interactive reply pauses some."""
+        device = self._random.choice([SURVIVOR, PINNED])
+        with self._running(SLOTS, device=device, background=True, max_tokens=150):
+            time.sleep(0.3)
+            request = self._request(device=device)
+            assert self._read(request).text == expected(request)
+
+    def leave_a_crowd(self):
+        """Replies that can't move join one that can, and slow it down."""
+        fields = {"content": self._prose(2), "model": "crowded"}
+        request = self._request(**fields, device="", max_tokens=300)
+        stream = self._server.stub.Generate(request, timeout=120)
+        events = until_token(stream)
+        with self._running(SLOTS - 1, **fields, device=events[0].route.worker, max_tokens=100):
+            events += stream
+        assert "".join(event.token.text for event in events) == expected(request)
 
     def speak_to_a_stop(self):
         speech = self._prose(12) + " "
@@ -162,6 +208,19 @@ class Client:
             time.sleep(self._random.uniform(1, 8))
             events += stream
         assert "".join(event.token.text for event in events) == expected(request)
+
+    def _events(self, path, body, prefix="data: "):
+        with self._http.stream("POST", path, json=body | {"stream": True}) as response:
+            lines = response.raise_for_status().iter_lines()
+            return [line.removeprefix(prefix) for line in lines if line.startswith(prefix)]
+
+    @contextmanager
+    def _running(self, count, **fields):
+        """Starts replies, and checks them on the way out."""
+        requests = [self._request(**fields, speculation=False) for _ in range(count)]
+        calls = [self._server.stub.GenerateOnce.future(each, timeout=120) for each in requests]
+        yield
+        assert [call.result().result.text for call in calls] == list(map(expected, requests))
 
     def _read(self, request):
         reply = streamed(self._server, request)

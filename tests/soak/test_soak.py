@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import psutil
 import pytest
 
-from tests.soak.clients import ERRANDS, Client
+from tests.soak.clients import ERRANDS, SLOTS, Client
 from tests.soak.disks import start_on_small_disk
 from tests.soak.faults import FAULTS, SURVIVOR, Faults
 from tests.support.routing import PINNED, child, status, summary, wait_idle
@@ -68,10 +68,12 @@ def machine(tmp_path_factory, tiny_llama):
             "main": scripted("main", **pace),
             "left": scripted("left", weight_bytes=400 * MIB, load_seconds=0.05, **pace),
             "right": scripted("right", weight_bytes=400 * MIB, load_seconds=0.05, **pace),
+            "crowded": scripted("crowded", token_seconds=0.002),
             "tiny": {"source": tiny_llama, "ctx": 1024},
         },
         device=[SURVIVOR, PINNED],
         threads=1,
+        slots=SLOTS,
         memory_budget=600 * MIB,
         state_memory=2 * MIB,
         state_disk=6 * MIB,
@@ -115,6 +117,8 @@ def record(machine):
     record.counts += faults.counts
     record.counts["replies"] = int(server.metric("layaway_router_requests_total", outcome="ok"))
     record.counts["failovers"] = int(server.metric("layaway_router_failovers_total"))
+    for kind in ("paused", "moved"):
+        record.counts[kind] = int(server.metric("layaway_router_interruptions_total", kind=kind))
     loads = server.metric("layaway_worker_load_seconds_count", model="left", state="active")
     record.counts["swaps"] = int(loads) - 2
     record.print()
@@ -122,7 +126,7 @@ def record(machine):
 
 
 def test_every_errand_and_every_fault_happened(record):
-    wanted = [*ERRANDS, *FAULTS, "states restored", "failovers", "swaps"]
+    wanted = [*ERRANDS, *FAULTS, "states restored", "failovers", "paused", "moved", "swaps"]
     assert [name for name in wanted if record.counts[name] <= 0] == []
 
 
