@@ -13,7 +13,7 @@ from layaway.worker.backends.base import Chunk
 from layaway.worker.backends.llama.backend import LlamaBackend
 from layaway.worker.backends.llama.fitting import Offload
 from layaway.worker.backends.llama.weights import Weights
-from layaway.worker.devices import Device
+from layaway.worker.devices import _GPU_RESERVE_BYTES, Device
 from layaway.worker.libllama import lib
 from layaway.worker.residency.draft import DraftLoader
 from tests.support import ggufs
@@ -76,6 +76,21 @@ def test_the_prediction_is_within_5_percent(activate, models, smol, kind, settin
     assert geometry.device_bytes == pytest.approx(allocated, rel=0.05)
     assert sum(use.total for use in geometry.fit.memory[:-1]) == pytest.approx(allocated, rel=0.01)
     assert (geometry.fit.measured, geometry.fit.gpu_layers) == (True, geometry.fit.layers)
+
+
+def test_the_reserve_covers_what_a_long_prompt_adds(activate, gpu, tmp_path):
+    """The driver's own memory, which llama.cpp doesn't log. Nothing else may be using the card."""
+    if "llvmpipe" in gpu.description:
+        pytest.skip("a software driver doesn't count its memory")
+    path = ggufs.write_delta_net(tmp_path / "m.gguf", context=1 << 15, layers=4, width=2048)
+    before = gpu.free_bytes()
+    context, _ = activate(path, ctx=1 << 15, kv_tokens=1 << 15)
+    batch = context.geometry.batch
+    for start in range(0, 30_000, batch):
+        context.decode([Chunk(0, start, (PROMPT * batch)[:batch], 1)])
+    unlogged = before - gpu.free_bytes() - context.geometry.device_bytes
+    print(f"\n{unlogged / MIB:.0f} MiB more than the {context.geometry.device_bytes / MIB:.0f}")
+    assert unlogged < _GPU_RESERVE_BYTES
 
 
 @measuring

@@ -9,7 +9,7 @@ from layaway.v1 import generation_pb2 as pb
 from layaway.v1 import router_pb2
 from layaway.v1.worker_pb2 import MODEL_STATE_WARM
 from tests.support import ggufs
-from tests.support.calls import greedy, named, refused, reply, restore, save
+from tests.support.calls import first_token, greedy, named, refused, reply, restore, save
 from tests.support.stack import LAYAWAY, Process
 
 
@@ -77,6 +77,20 @@ def test_deactivating_frees_the_device(stack, gpu):
     assert (status.state, status.device_bytes) == (MODEL_STATE_WARM, 0)
     # Metal counts only the asking process's own memory.
     assert gpu.name.startswith("mtl") or freed > 0.8 * held
+
+
+def test_a_reply_outlives_its_worker_on_the_other_device(stack, gpu):
+    request = greedy("Count from 1 to 100.", max_tokens=400, ignore_eos=True, speculation=False)
+    pids = {name: each.pid for name, each in workers(stack).items()}
+    stream = stack.stub.Generate(request)
+    first = next(event.route.worker for event in stream if event.HasField("route"))
+    ids = list(first_token(stream).ids)
+    psutil.Process(pids[first]).kill()
+    *events, last = stream
+    ids += [each for event in events for each in event.token.ids]
+    print(f"\nfrom {first} to {last.result.worker}: {last.result.text[:60]!r}")
+    assert (ids, len(ids)) == (last.result.ids, 400)
+    assert {first, last.result.worker} == {"cpu", gpu.name}
 
 
 def test_the_cpus_worker_opens_no_nvidia_card(tmp_path, tiny_llama, gpu):
