@@ -10,7 +10,7 @@ NAMES = (
     *("coding_session", "long_context", "steps", "perplexity", "hybrid", "default_context"),
     *("throughput", "prefixes", "restore", "decoding", "tools", "workload", "startup", "sampler"),
     *("bursts", "moves", "predictions"),
-    "upstreams",
+    *("upstreams", "wheels"),
     *("retrieval", "images"),
     *("placement", "classes", "simulation", "relay", "faults", "scale", "scorer", "entropy"),
 )

@@ -5,8 +5,9 @@ from difflib import SequenceMatcher
 from functools import partial
 
 from benchmarks.harness import medians, model_path, print_table
-from benchmarks.servers import Ask, Client, Layaway, Peer, turn
+from benchmarks.servers import Answer, Ask, Client, Layaway, Peer, turn
 from benchmarks.texts import NOTICE, ORDER_SCHEMA, TOPICS, edit, order
+from layaway.v1.generation_pb2 import ClearStateRequest
 
 GREEDY = {"temperature": 0, "max_tokens": 120}
 
@@ -38,7 +39,13 @@ def main() -> None:
         Peer(model, slots=1, ngram="NGRAM_SIMPLE") as simple,
         Peer(model, slots=1, ngram="NGRAM_MAP_K") as mapped,
     ):
-        ours, peer = server.over_grpc, plain.over_http
+
+        def ours(ask: Ask) -> Answer:
+            """Forgets the earlier replies, which would be drafts for a repeated question."""
+            server.stub.ClearState(ClearStateRequest(all=True))
+            return server.over_grpc(ask)
+
+        peer = plain.over_http
         ngram = {"simple": simple.over_http, "mapped": mapped.over_http}
         for client in (ours, peer, *ngram.values()):
             client(Ask([turn("user", order("warm-up"))], GREEDY, ORDER_SCHEMA))
