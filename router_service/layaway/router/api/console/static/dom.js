@@ -14,7 +14,7 @@ export function element(selector, ...children) {
   if (classes.length) node.className = classes.join(" ").trim();
   const attributes = children[0]?.constructor === Object ? children.shift() : {};
   for (const [name, value] of Object.entries(attributes)) setAttribute(node, name, value);
-  node.append(...children.flat(Infinity).filter(isShown));
+  for (const child of children.flat(Infinity).filter(isShown)) node.append(child);
   return node;
 }
 
