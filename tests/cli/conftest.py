@@ -9,7 +9,8 @@ from tests.support.stack import LAYAWAY, Process
 
 @pytest.fixture(scope="session")
 def stack(tmp_path_factory):
-    models = {"toy": scripted(), "[bold]slow": scripted(step_seconds=0.02, ctx=100_000)}
+    slow = scripted(step_seconds=0.02, ctx=100_000, settings={"aliases": ["tortoise"]})
+    models = {"toy": scripted(), "[bold]slow": slow}
     folder = tmp_path_factory.mktemp("cli")
     with Process(folder, "serve", "--device=cpu", models=models, operator_key="key") as process:
         yield process

@@ -22,6 +22,12 @@ def test_opencode_gets_json_with_the_url_given_and_a_small_context_a_warning(lay
     assert provider["options"]["baseURL"] == "https://llm.example/v1"
     assert provider["models"] == {"toy": {"limit": {"context": 2048, "output": 512}}}
     assert "--ctx" in done.stderr
+    # `--ctx` can't raise a context beyond the model's own.
+    assert "a model that was trained for 32768" in done.stderr
+
+
+def test_a_model_may_be_named_by_an_alias(layaway):
+    assert tomllib.loads(layaway("connect", "codex", "tortoise").stdout)["model"] == MODEL
 
 
 @pytest.mark.parametrize(

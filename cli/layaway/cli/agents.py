@@ -69,7 +69,8 @@ def connect(
     if context < _ROOMY_CONTEXT:
         complain(
             f"{name} has a context of {context} tokens, and an agent's first prompt can take "
-            f"10000; start the server with --ctx {_ROOMY_CONTEXT} or more",
+            f"10000; serve a model that was trained for {_ROOMY_CONTEXT} or more, and if you "
+            "set --ctx, set it as high",
             "warning",
         )
 
@@ -77,7 +78,8 @@ def connect(
 def _read_model(client: "Client", wanted: str) -> tuple[str, int]:
     """A model's name and context."""
     models = client.models()
-    if not (model := next((each for each in models if wanted in ("", each.name)), None)):
+    matches = (each for each in models if wanted in ("", each.name, *each.aliases))
+    if not (model := next(matches, None)):
         names = ", ".join(each.name for each in models) or "none"
         raise ModelNotFound(f"there is no model {wanted!r}; the models are: {names}")
     return model.name, model.context or client.context(model.name)
