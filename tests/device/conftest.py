@@ -1,4 +1,4 @@
-"""The tests of one real device, which `DEVICE` names. docs/devices.md says how to run them."""
+"""The tests of one real device, which `DEVICE` names. docs/testing.md says how to run them."""
 
 import os
 

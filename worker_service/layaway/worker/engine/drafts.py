@@ -15,7 +15,8 @@ class Drafts:
     """A recurrent state can't be trimmed, so its sequence is copied before a step with a draft.
 
     The copy shares the sequence's memory. If the draft fails, the job goes on from the copy, and
-    its next step computes the tokens that held once more.
+    its next step computes the accepted tokens again. llama.cpp can instead keep a state for each of
+    the last few tokens, but only on some architectures, and at that cost in every sequence.
     """
 
     def __init__(self, cache: DeviceCache, geometry: Geometry, speculator: Speculator | None):
