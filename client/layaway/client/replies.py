@@ -129,9 +129,12 @@ class StreamBase:
         """Asks for the rest of the same reply. The route has what the lost router chose."""
         request, route = deepcopy(self._request), self._whole.route
         if self._ids:
-            request.model, request.params.seed, request.time = route.model, route.seed, route.time
-            request.reasoning_effort, request.resume_worker = route.reasoning_effort, route.worker
+            request.model, request.resume_worker = route.model, route.worker
             request.resume_ids.extend(self._ids)
+            # A router of an earlier release reports none of these, so the request keeps its own.
+            if route.time:
+                request.params.seed, request.time = route.seed, route.time
+                request.reasoning_effort = route.reasoning_effort
         self._call = self._generate(request, **self._tries.begin())
         if self._cancelled:
             self._call.cancel()
