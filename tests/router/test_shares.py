@@ -22,6 +22,7 @@ TERMS = {
     "nightly": {"priority": "background"},
     "single": {"max_slots": 1},
     "metered": {"tokens_per_minute": 60},
+    "resuming": {"tokens_per_minute": 60},
     "counted": {},
 }
 
@@ -138,6 +139,16 @@ def test_a_spent_key_is_told_how_long_to_wait_in_every_protocol(server, client):
             assert "tokens_per_minute" in response.text
     assert metered.tokenize("Hi")
     assert metered.status().keys[0].refused == 1 + 2 * len(ROUTES)
+
+
+def test_a_key_pays_for_the_ids_that_it_resumes_from(client):
+    resuming = client("resuming")
+    request = build_request("Hi", model="wide", max_tokens=501)
+    request.resume_ids.extend([97] * 500)
+    resuming.generate(request)
+    with pytest.raises(Overloaded, match="tokens_per_minute") as refusal:
+        resuming.generate("Hi", model="wide", max_tokens=1)
+    assert refusal.value.retry_after > 300
 
 
 def test_usage_is_shown_by_name_to_its_key_and_to_the_operator(server, client):

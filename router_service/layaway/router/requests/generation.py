@@ -193,10 +193,11 @@ class GenerationRequest(ClientRequest[pb.Result]):
         return self.result
 
     def usage(self) -> pb.Usage:
-        """What the caller had already received of a resumed reply isn't counted again."""
+        """What the caller sent in `resume_ids` counts as prompt, and as computed."""
         if not self.result.HasField("usage"):
             return super().usage()
         usage = deepcopy(self.result.usage)
+        usage.prompt_tokens += self._received_before
         usage.completion_tokens = max(0, usage.completion_tokens - self._received_before)
         return usage
 

@@ -267,7 +267,8 @@ class Scheduler:
     def _place(self, request: Request, placement: Placement) -> None:
         if request.needs_slot:
             self.policy.commit(request, placement.chosen, placement.options, self._clock())
-        if not request.under_way:
+        # A new request that has `kept` its KV has only its caller's word for that.
+        if not (request.under_way or request.kept):
             request.first_cached_tokens = placement.chosen.cached_tokens
         request.placement, request.placed_at = placement, self._clock()
         request.prefill_tokens = max(0, request.prompt_tokens - placement.chosen.cached_tokens)
