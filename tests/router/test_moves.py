@@ -165,6 +165,13 @@ def test_prefill_and_decode_are_split_when_it_pays(prompt, tokens, bandwidth, fi
     assert running.destination() == then
 
 
+def test_no_long_prompt_goes_to_the_worker_that_others_are_to_decode_on():
+    reads = pausable("reads", costs=replace(READS_FAST, prefill_token=0.0004), slots=4)
+    desk = Desk(reads, pausable("writes", costs=WRITES_FAST, slots=4))
+    replies = [desk.submit(request(80, prompt_tokens=1000, interruptible=True)) for _ in range(4)]
+    assert [each.placement.worker.name for each in replies] == ["reads"] * 4
+
+
 def test_in_simulation_moves_shorten_the_tail_of_bursts():
     def p95(policy, **options):
         runs = ((seed, bursts(seed, LOAD * one_at_a_time(1))) for seed in range(10))

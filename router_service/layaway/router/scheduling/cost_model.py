@@ -1,6 +1,7 @@
 """When a request would finish on each worker, and what it would cost the replies already there."""
 
 import heapq
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
@@ -102,7 +103,7 @@ def estimates(
     guess = guess_costs(measured) if None in measured else _UNKNOWN_COSTS
     copyable = (h for h in hits.values() if h.worker.reachable and h.conversation_id is not None)
     source = max(copyable, key=lambda hit: hit.tokens, default=None)
-    options = []
+    options, awaited = [], _awaited_replies(workers)
     for worker, costs in zip(workers, (each or guess for each in measured), strict=True):
         hit = hits.get(worker) or CacheHit(worker)
         transfer = _plan_transfer(request.model, source, hit, costs) if source else None
@@ -110,6 +111,9 @@ def estimates(
         option = estimate(request, worker, costs, length, cached)
         option.continues, option.transfer = hit.continues, transfer
         option.wait += backlog.get(worker, 0.0)
+        held_up = awaited[worker] * option.prefill
+        option.delay += held_up
+        option.prefill_delay += held_up
         if transfer:
             option.prefill += transfer_seconds(transfer.source, worker, transfer.bytes)
         options.append(option)
@@ -179,6 +183,17 @@ def _plan_transfer(
     if transfer_seconds(source.worker, held.worker, size) >= saved:
         return None
     return PlannedTransfer(source.worker, source.conversation_id, size, saved)
+
+
+def _awaited_replies(workers: Sequence[WorkerView]) -> Counter[WorkerView | None]:
+    """How many requests are to move to each worker once another has computed their prompts.
+
+    Such a worker may look idle, but a prompt that it took would hold them all up.
+    """
+    placed = (request for worker in workers for request in worker.requests)
+    return Counter(
+        it.placement.chosen.then_on for it in placed if it.placement and not it.generated_tokens
+    )
 
 
 def _next_slot(loads: Sequence[Load], slots: int) -> tuple[int, list[tuple[int, int]]]:
