@@ -5,6 +5,7 @@ from random import Random
 
 import pytest
 
+from layaway.router.scheduling.cost_model import CacheHit
 from layaway.router.scheduling.share import Share, read_share
 from layaway.shared.errors import Overloaded
 from tests.support.contention import PREFILL_STEP, STEP, Contention
@@ -78,7 +79,8 @@ def test_a_quiet_key_gets_a_slot_that_another_router_had_filled(batch_routers):
     fleet.run(10)
     question = fleet.send(PERSON, 10)
     fleet.run(1)
-    assert question.first_token_seconds <= 0.5
+    assert question.first_token_seconds < 3.5 * STEP
+    assert fleet.pauses <= 3
 
 
 def test_a_quiet_key_does_not_wait_for_long_prompts():
@@ -150,6 +152,14 @@ def test_a_key_never_holds_more_than_its_max_slots():
     assert desk.submit(request(share=PERSON)).placement
     desk.release(limited[0])
     assert limited[2].placement
+
+
+def test_a_caller_that_says_where_its_kv_is_still_pays_for_its_prompt():
+    desk = Desk(worker := view("a"))
+    resumed = request(prompt_tokens=500, kept=CacheHit(worker, 500, continues=True))
+    desk.scheduler._lookup = lambda request: {worker: request.kept}
+    assert desk.submit(resumed).placement.chosen.cached_tokens == 500
+    assert resumed.first_cached_tokens == 0
 
 
 def test_a_share_is_read_back_from_its_label():

@@ -30,7 +30,7 @@ class Job:
 
 @dataclass
 class Device:
-    """Serves in order of arrival, as a worker does. It has one view for each router."""
+    """Serves in a worker's order. It has one view for each router."""
 
     slots: int
     views: list
@@ -39,6 +39,15 @@ class Device:
     @property
     def running(self):
         return self.jobs[: self.slots]
+
+    def remove(self, job):
+        """The slot goes to the oldest job whose share has none running, else to the oldest."""
+        self.jobs.remove(job)
+        last = self.slots - 1
+        served = {each.request.share for each in self.jobs[:last]}
+        if waiting := self.jobs[last:]:
+            self.jobs.remove(chosen := min(waiting, key=lambda it: it.request.share in served))
+            self.jobs.insert(last, chosen)
 
     def replicas(self):
         work = [
@@ -141,7 +150,7 @@ class Contention:
         self.written[request.share] += 1
 
     def _leave(self, device, job):
-        device.jobs.remove(job)
+        device.remove(job)
         job.request.on_interrupt = None
         job.router.release(job.request)
 

@@ -59,6 +59,20 @@ def test_a_backend_that_fails_during_a_cancellation_ends_every_job_and_not_the_t
     assert (scoring.ended, type(generating.error)) == (True, Unavailable)
 
 
+def test_a_freed_slot_goes_to_a_share_that_has_none_and_else_to_the_oldest_job(tmp_path):
+    engine = engine_on(ScriptedBackend(ModelSettings(**scripted())).activate(0), tmp_path)
+    jobs = [generation(97 + number) for number in range(9)]
+    for job, share in zip(jobs, "aaaaaabbc", strict=True):
+        job.share = share
+        engine.submit(job)
+        engine.admission.admit()
+    started = []
+    for job in jobs[:3]:
+        engine.cancel(job)
+        started += engine.admission.admit()
+    assert started == [jobs[6], jobs[8], jobs[4]]
+
+
 def test_a_pool_with_no_room_for_its_copy_is_emptied_and_the_reply_goes_on(tmp_path):
     context = ScriptedBackend(ModelSettings(**scripted(ctx=CONTEXT, first_cells=20))).activate(0)
     resize, refusals = context.resize, []

@@ -181,7 +181,7 @@ class Worker:
             if job.ended:
                 ended.set()
 
-        job.on_update = on_update
+        job.on_update, job.share = on_update, active.caller.share
         active.start(job)
         self.thread.send(lambda: engine.submit(job))
         try:

@@ -134,8 +134,8 @@ class Fairness:
 def should_hold_back(request: Request, worker: WorkerView, standings: StandingsOf) -> bool:
     """Whether the worker is full, and all the work of other routers there ranks before the request.
 
-    A worker serves its own queue in order of arrival. So two routers that both kept it full would
-    get half of it each, whatever the weights of their keys.
+    A worker's own queue knows no weights. So two routers that both kept it full would get half of
+    it each, whatever the weights of their keys.
     """
     model = request.model
     rivals = {each.share for each in worker.stats[model].listed if each.foreign}

@@ -12,7 +12,7 @@ from layaway.router.scheduling.view import Replica, WorkerView
 
 # A share must outrank another by this part of a slot, or the two would swap it at once.
 _MARGIN = 0.5
-# A worker gives a freed slot to its oldest request, of any share, so such a pause does less good.
+# A worker may give a freed slot to an older request of any share, so such a pause does less good.
 _WORKER_QUEUE_MARGIN = 1.0
 # When shares take turns at a slot, a reply runs this many times as long as it took to resume.
 _RUN_PER_RESUME = 10

@@ -28,7 +28,10 @@ class _Outcome(Enum):
 
 
 class Admission:
-    """First come, first served. Runs up to `slots` generation jobs and one auxiliary job."""
+    """Runs up to `slots` generation jobs and one auxiliary job.
+
+    Jobs start in order of arrival, but a share with no job running goes before the others.
+    """
 
     def __init__(
         self,
@@ -67,7 +70,7 @@ class Admission:
         for queue in sorted(queues, key=lambda queue: queue[0].submitted_at):
             auxiliary = queue[0].auxiliary
             free = self._slots[auxiliary] - sum(job.auxiliary == auxiliary for job in self.running)
-            for job in [queue[index] for index in range(min(free, len(queue)))]:
+            for job in self._in_turn(queue)[:free] if free else ():
                 outcome = self._try_start(job)
                 if outcome is _Outcome.NO_ROOM:
                     self.starved = None if self.running else job
@@ -111,6 +114,13 @@ class Admission:
             if job.stops.pop(0) == job.computed:
                 assert job.sequence is not None
                 self._cache.take_checkpoint(job.sequence, job.computed in job.branch_points.pinned)
+
+    def _in_turn(self, queue: deque[EngineJob]) -> list[EngineJob]:
+        """Several routers fill this queue too. In plain order of arrival, they would have to pause
+        a reply for every job in it, before a quiet key's request got a slot."""
+        served = {job.share for job in self.running}
+        oldest = {job.share: job for job in reversed(queue) if job.share not in served}
+        return sorted(queue, key=lambda job: oldest.get(job.share) is not job)
 
     def _try_start(self, job: EngineJob) -> _Outcome:
         cache, scope = self._cache, job.cache_key.scope if job.cache_key else None

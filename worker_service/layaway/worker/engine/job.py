@@ -34,6 +34,8 @@ class EngineJob:
         self.outputs_from = outputs_from
         self.cache_key = cache_key
         """Without a key, the job neither reuses cached KV nor leaves any."""
+        self.share = ""
+        """The label of the share that a router sent it for."""
         self.cleared = False
         """Its state was cleared while it ran, so it leaves none. The event loop sets this."""
         self.snapshot: Snapshot | None = None
