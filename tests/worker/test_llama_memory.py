@@ -13,6 +13,7 @@ from layaway.worker.backends.llama.backend import LlamaBackend
 from layaway.worker.devices import Device
 from layaway.worker.engine.engine import LlmEngine
 from layaway.worker.engine.generation import GenerationJob
+from layaway.worker.engine.job import RestoreJob
 from layaway.worker.engine.speed import SpeedModel
 from layaway.worker.kv_cache.branch_points import find_branch_points
 from layaway.worker.kv_cache.conversation import CacheKey
@@ -107,6 +108,21 @@ def test_a_sequence_is_only_ever_copied_whole(tmp_path, monkeypatch, kind):
     assert context.copy(0, 3, 30) is (kind in ("llama", "sliding_window"))
     assert set(ranges) == {(-1, -1)}
     context.close()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_state_is_saved_into_the_buffer_that_was_made_for_it(tmp_path, kind):
+    _, facts, context = open_model(getattr(ggufs, f"write_{kind}")(tmp_path / "m.gguf"))
+    store, speed = StateStore(tmp_path, 1 << 28, 0), SpeedModel(1, 0.1, 0.1)
+    engine = LlmEngine(context, facts, store, speed, prefill_chunk=None)
+    engine.submit(RestoreJob(range(3, 300), CacheKey("", b"1" * 16)))
+    while engine.step():
+        pass
+    buffer = np.ones(engine.cache.buffer_bytes(bool, facts.kv_token_bytes), np.uint8)
+    saved = engine.cache.snapshot(bool, buffer).payload
+    assert np.shares_memory(saved, buffer)
+    assert saved == engine.cache.snapshot(bool, buffer[:1]).payload
+    engine.close()
 
 
 def test_a_pool_that_cannot_be_made_leaves_the_old_one_with_its_contents(tiny_llama, monkeypatch):

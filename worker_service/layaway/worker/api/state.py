@@ -5,6 +5,8 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import ExitStack
 from dataclasses import replace
 
+import numpy as np
+
 from layaway.shared import limits
 from layaway.shared.errors import FailedPrecondition, InvalidArgument, NotFound, TooLong
 from layaway.shared.runtime.auth import current_caller
@@ -122,11 +124,15 @@ async def clear_state(worker: Worker, request: pb.ClearStateRequest) -> pb.Clear
 
 async def _find(worker: Worker, model: Model, wanted: Selector) -> Snapshot | None:
     facts = await worker.require(model, Capability.KV_CACHE)
+    # The first write to new memory can take several times as long as the copy itself. So it is
+    # made here, where no running reply waits for it.
+    size = model.engine.cache.buffer_bytes(wanted, facts.kv_token_bytes) if model.engine else 0
+    buffer = await asyncio.to_thread(np.ones, size, np.uint8) if size else None
 
     def from_device() -> Snapshot | None:
         engine = model.engine
         usable = engine and engine in worker.thread.engines and not engine.fault
-        return engine.cache.snapshot(wanted) if engine and usable else None
+        return engine.cache.snapshot(wanted, buffer) if engine and usable else None
 
     if snapshot := await worker.thread.call(from_device):
         return snapshot

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Protocol, TypeAlias
+from typing import Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,7 @@ from layaway.shared.errors import ContextLimit
 
 Rows: TypeAlias = NDArray[np.float32]
 """One row a token: logits, or hidden states."""
+Buffer: TypeAlias = NDArray[np.uint8]
 
 
 class Capability(Enum):
@@ -284,6 +285,14 @@ class ResizableContext(Context, Protocol):
 
     def resize(self, cells: int) -> bool:
         """Keeps every sequence, and updates `geometry`. False, with no change, if out of memory."""
+
+
+@runtime_checkable
+class BufferSavingContext(Protocol):
+    """Optional, for a context that can save into memory that was made ready on another thread."""
+
+    def save_into(self, sequence: int, buffer: Buffer) -> bytes | memoryview:
+        """Like `save`, but writes the state to the start of `buffer` if it fits there."""
 
 
 class Backend(Protocol):

@@ -5,13 +5,23 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import cast
 
-from layaway.worker.backends.base import Capability, CheckpointingContext, Context
+from layaway.worker.backends.base import (
+    Buffer,
+    BufferSavingContext,
+    Capability,
+    CheckpointingContext,
+    Context,
+)
 from layaway.worker.kv_cache.accounting import KvAccounting
 from layaway.worker.kv_cache.checkpoints import BranchPoints, Checkpoint, CheckpointTable
 from layaway.worker.kv_cache.conversation import KvConversation, KvFormat, Selector, Snapshot
 from layaway.worker.kv_cache.pool import KvPool
 from layaway.worker.kv_cache.store import StateStore, StoredState
 from layaway.worker.tokens import Tokens, common_prefix
+
+# What a backend may add to the KV in a saved state: once, and for each token.
+_HEADER_BYTES = 64 << 10
+_TOKEN_HEADER_BYTES = 64
 
 
 @dataclass(frozen=True)
@@ -228,11 +238,17 @@ class DeviceCache:
         kv = self.accounting.lengths[sequence] * token_bytes
         return kv + self.checkpoints.checkpoint_bytes + checkpoints
 
-    def snapshot(self, wanted: Selector) -> Snapshot | None:
-        for sequence, conversation in reversed(self.idle.items()):
-            if wanted(conversation):
-                return self._save(sequence)
-        return None
+    def buffer_bytes(self, wanted: Selector, token_bytes: int) -> int:
+        """The buffer that `snapshot` could use, with a margin. Any thread may ask."""
+        sequence = self._newest(wanted)
+        if sequence is None or not isinstance(self._context, BufferSavingContext):
+            return 0
+        kv = self.accounting.lengths[sequence] * (token_bytes + _TOKEN_HEADER_BYTES)
+        return _HEADER_BYTES + kv + self.checkpoints.checkpoint_bytes
+
+    def snapshot(self, wanted: Selector, buffer: Buffer | None = None) -> Snapshot | None:
+        sequence = self._newest(wanted)
+        return None if sequence is None else self._save(sequence, buffer)
 
     def clear(self, unwanted: Selector) -> list[KvConversation]:
         cleared = {id_: each for id_, each in self.idle.items() if unwanted(each)}
@@ -280,8 +296,14 @@ class DeviceCache:
         self.checkpoints[sequence] = self.checkpoints.up_to(sequence, length)
         return cut
 
-    def _save(self, sequence: int) -> Snapshot:
-        payload = self._context.save(sequence)
+    def _newest(self, wanted: Selector) -> int | None:
+        return next((id_ for id_, each in reversed(list(self.idle.items())) if wanted(each)), None)
+
+    def _save(self, sequence: int, buffer: Buffer | None = None) -> Snapshot:
+        if buffer is not None and isinstance(self._context, BufferSavingContext):
+            payload = self._context.save_into(sequence, buffer)
+        else:
+            payload = self._context.save(sequence)
         return Snapshot(self.kv_format, self.idle[sequence], payload, self.checkpoints[sequence])
 
     def _evict_oldest(self) -> None:

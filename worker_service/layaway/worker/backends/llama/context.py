@@ -10,7 +10,7 @@ import numpy as np
 from layaway.shared.errors import LayawayError
 from layaway.shared.settings.models import ModelSettings
 from layaway.worker import libllama
-from layaway.worker.backends.base import Chunk, Fit, Geometry, Pooling, Rows
+from layaway.worker.backends.base import Buffer, Chunk, Fit, Geometry, Pooling, Rows
 from layaway.worker.backends.llama.free_cores import FreeCores
 from layaway.worker.backends.llama.weights import Weights
 from layaway.worker.devices import Device
@@ -31,6 +31,7 @@ POOLING_TYPES = {
 _WHOLE, _PARTIAL = 0, lib.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 _PADDING_CELLS = 256
 _BYTES = ctypes.POINTER(ctypes.c_uint8)
+_NO_BUFFER = np.empty(0, np.uint8)
 
 
 def window_cells(window: int, sequences: int, batch: int) -> int:
@@ -133,7 +134,10 @@ class LlamaContext:
         return self._or_empty(target, copied)
 
     def save(self, sequence: int) -> memoryview:
-        return self._get_state(sequence, _WHOLE)
+        return self.save_into(sequence, _NO_BUFFER)
+
+    def save_into(self, sequence: int, buffer: Buffer) -> memoryview:
+        return self._get_state(sequence, _WHOLE, buffer)
 
     def restore(self, sequence: int, payload: bytes | memoryview, length: int) -> bool:
         restored = self._set_state(sequence, payload) > 0 and self._length(sequence) == length
@@ -224,8 +228,9 @@ class LlamaContext:
             self._cut(sequence, 0)
         return succeeded
 
-    def _get_state(self, sequence: int, flags: int) -> memoryview:
-        state = np.empty(lib.llama_state_seq_get_size_ext(self._handle, sequence, flags), np.uint8)
+    def _get_state(self, sequence: int, flags: int, buffer: Buffer = _NO_BUFFER) -> memoryview:
+        needed = lib.llama_state_seq_get_size_ext(self._handle, sequence, flags)
+        state = buffer if needed <= len(buffer) else np.empty(needed, np.uint8)
         size = lib.llama_state_seq_get_data_ext(
             self._handle, state.ctypes.data_as(_BYTES), len(state), sequence, flags
         )

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from layaway.shared.settings.models import ModelSettings
-from layaway.worker.backends.base import Chunk, Rows
+from layaway.worker.backends.base import Buffer, Chunk, Rows
 from layaway.worker.backends.llama.context import LlamaContext
 from layaway.worker.backends.llama.positions import Positions
 from layaway.worker.backends.llama.projector import MtmdTile, Projector, libmtmd
@@ -57,9 +57,9 @@ class LlamaVisionContext(LlamaContext):
         if tile.span != tile.tokens:
             self._positions[sequence] = before.with_mark(start + done + count, first + tile.span)
 
-    def save(self, sequence: int) -> memoryview:
+    def save_into(self, sequence: int, buffer: Buffer) -> memoryview:
         """The positions follow llama.cpp's own state, so that of a text is unchanged."""
-        state, positions = super().save(sequence), self._positions[sequence].pack()
+        state, positions = super().save_into(sequence, buffer), self._positions[sequence].pack()
         return np.concatenate([state, memoryview(positions)]).data if positions else state
 
     def restore(self, sequence: int, payload: bytes | memoryview, length: int) -> bool:
