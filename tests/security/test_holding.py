@@ -7,9 +7,9 @@ import queue
 import struct
 import sys
 import threading
+from functools import partial
 
 import grpc
-import psutil
 import pytest
 
 from layaway.router.api.llama_server.routes import TokenizeBody
@@ -18,6 +18,7 @@ from layaway.shared.runtime.auth import PublicGate
 from layaway.shared.runtime.interceptor import Interceptor
 from layaway.shared.settings.server import ServerSettings
 from layaway.v1 import generation_pb2 as pb
+from tests.support.allocations import allocated_bytes
 from tests.support.calls import greedy, refused, reply, restore, save
 from tests.support.keyed import OTHER_USER, USER, As, bearer, http
 from tests.support.scripted import scripted
@@ -48,7 +49,10 @@ def test_one_keys_stalled_uploads_leave_room_for_another_keys(fleet):
 
 
 async def test_an_upload_that_goes_quiet_is_ended(monkeypatch):
+    sent = asyncio.Event()
+
     async def count(parts, _):
+        await sent.wait()
         return pb.RestoreStateResponse(tokens=len([part async for part in parts]))
 
     monkeypatch.setattr(limits, "UPLOAD_IDLE_SECONDS", 0.05)
@@ -62,6 +66,7 @@ async def test_an_upload_that_goes_quiet_is_ended(monkeypatch):
         async with grpc.aio.insecure_channel(f"127.0.0.1:{port}") as channel:
             call = channel.stream_unary("/s/Up")(timeout=30)
             await call.write(pb.RestoreStateRequest(data=START).SerializeToString())
+            sent.set()
             with refused("DEADLINE_EXCEEDED", "next part"):
                 await call
         await asyncio.wait_for(interceptor.idle.wait(), 30)
@@ -71,15 +76,35 @@ async def test_an_upload_that_goes_quiet_is_ended(monkeypatch):
 
 @pytest.fixture(scope="module")
 def uncollected(tmp_path_factory):
-    """A router and a worker that never collect cycles, and return each large block at once."""
+    """A router and a worker that never collect cycles."""
     folder = tmp_path_factory.mktemp("uncollected")
-    (folder / "sitecustomize.py").write_text("import gc; gc.disable()")
-    env = {"PYTHONPATH": f"{folder}{os.pathsep}{ROOT}", "MALLOC_MMAP_THRESHOLD_": "65536"}
+    (folder / "sitecustomize.py").write_text(
+        "import gc, tests.support.allocations as it; gc.disable(); it.report_allocations()"
+    )
+    env = {"PYTHONPATH": f"{folder}{os.pathsep}{ROOT}"}
     with (
         Process(folder, "worker", models={"m": scripted()}, env=env) as worker,
         Process(folder, "router", worker=[worker.address], env=env) as router,
     ):
         yield router, worker
+
+
+def check_freed(processes, send, times, limit):
+    """After so many calls of `send`, each process holds less than `limit` more bytes."""
+
+    def allocated_after(calls):
+        for _ in range(calls):
+            send()
+        reply(processes[0].stub, max_tokens=1)
+        return [allocated_bytes(each.pid) for each in processes]
+
+    def is_freed(after):
+        return all(late - early < limit for early, late in zip(before, after, strict=True))
+
+    before = allocated_after(2)
+    allocated_after(times)
+    # The last call's data may still be arriving.
+    wait_until(lambda: is_freed(allocated_after(0)), what="the memory to be freed")
 
 
 def over_grpc(rpc, **fields):
@@ -114,23 +139,12 @@ REFUSALS = {
 }
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="relies on a setting of glibc's allocator")
+@pytest.mark.skipif(sys.platform != "linux", reason="asks glibc's allocator")
 @pytest.mark.parametrize("case", REFUSALS)
 def test_a_refused_request_is_freed_without_the_garbage_collector(uncollected, case):
-    size, rounds = 4 << 20, 8
-
-    def copies_held():
-        return [psutil.Process(each.pid).memory_info().rss / size for each in uncollected]
-
-    def send(times):
-        for _ in range(times):
-            REFUSALS[case](uncollected[0], "a" * size)
-        reply(uncollected[0].stub, max_tokens=1)
-        return copies_held()
-
-    before, after = send(2), send(rounds)
-    grown = [late - early for early, late in zip(before, after, strict=True)]
-    assert max(grown) < rounds * 0.75, grown
+    size, times = 4 << 20, 8
+    send = partial(REFUSALS[case], uncollected[0], "a" * size)
+    check_freed(uncollected, send, times, limit=size * times / 2)
 
 
 async def test_the_event_loop_turns_while_a_long_list_in_an_unknown_field_is_parsed():
@@ -171,22 +185,18 @@ def test_a_long_text_is_tokenized_whole_across_slices(fleet):
     assert tokens(content="", with_pieces=True) == []
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="relies on a setting of glibc's allocator")
+@pytest.mark.skipif(sys.platform != "linux", reason="asks glibc's allocator")
 def test_the_parts_of_a_refused_upload_are_freed(uncollected):
-    router, rounds = uncollected[0].stub, 160
+    router = uncollected[0].stub
     reply(router, session="s", max_tokens=1)
     state = save(router, "m", "s")
     head = state[:24] + struct.pack("<Q", 2 << 30) + state[32:]
-    parts = [pb.RestoreStateRequest(data=data) for data in (head, *[bytes(1 << 20)] * 32)]
+    parts = [pb.RestoreStateRequest(data=data) for data in (head, *[bytes(1 << 20)] * 3)]
 
-    def parts_held_after(times):
-        for _ in range(times):
-            with refused("INVALID_ARGUMENT", "can't have a payload"):
-                router.RestoreState(iter(parts))
-        reply(router, max_tokens=1)
-        return [psutil.Process(each.pid).memory_info().rss >> 20 for each in uncollected]
+    def send():
+        with refused("INVALID_ARGUMENT", "can't have a payload"):
+            router.RestoreState(iter(parts))
 
-    before, after = parts_held_after(10), parts_held_after(rounds)
-    grown = [late - early for early, late in zip(before, after, strict=True)]
-    # gRPC's buffers vary by tens of parts, and the fault was one part for each upload.
-    assert max(grown) < rounds / 2, grown
+    # A part is at risk only if it arrives with the refusal, as it does in about one upload of ten.
+    check_freed(uncollected, send, times=400, limit=10 << 20)
+    assert "Traceback" not in uncollected[0].log

@@ -1,6 +1,5 @@
 """A request for a reply, which is relayed token by token from as many workers as it takes."""
 
-import asyncio
 import logging
 import random
 from collections.abc import Iterator
@@ -30,6 +29,7 @@ from layaway.shared.matching import capabilities_needed
 from layaway.shared.prefix_hashes import CHARACTERS_PER_TOKEN, hash_prefixes, published
 from layaway.shared.replies import Emit
 from layaway.shared.runtime.auth import Caller
+from layaway.shared.runtime.channels import shielded_read
 from layaway.shared.runtime.offload import offload_if_large
 from layaway.shared.runtime.service import outcome_of
 from layaway.shared.templates import current_time
@@ -181,9 +181,7 @@ class GenerationRequest(ClientRequest[pb.Result]):
         message.expected_tokens = len(message.resume_ids) + self.expected_tokens
         # gRPC serialises a request later, but before any answer to it can change `resume_ids`.
         with link.call(link.worker.Generate, message, self.caller) as call:
-            # grpcio leaks the buffer of a read whose task is cancelled. Leaving this block
-            # cancels the call instead, which ends the reading.
-            last = await asyncio.shield(self._relay(call, worker, replica))
+            last = await shielded_read(self._relay(call, worker, replica))
         if last.HasField("paused"):
             self._note_kept(worker, last.paused)
             raise Paused

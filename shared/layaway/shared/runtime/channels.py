@@ -1,7 +1,7 @@
 """The calling side of gRPC between the services: channels, credentials and errors."""
 
 import asyncio
-from collections.abc import AsyncIterable
+from collections.abc import AsyncIterable, Awaitable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,6 +12,7 @@ from layaway.shared import errors
 from layaway.shared.settings.server import ServerSettings
 
 Request = TypeVar("Request")
+Message = TypeVar("Message")
 
 _CHANNEL_OPTIONS = (
     ("grpc.initial_reconnect_backoff_ms", 100),
@@ -80,6 +81,17 @@ async def write_all(
     (outcome,) = await asyncio.gather(writing, return_exceptions=True)
     if isinstance(outcome, Exception):
         raise outcome
+
+
+async def shielded_read(reading: Awaitable[Message]) -> Message:
+    """gRPC never frees the message that arrives for a cancelled read, so this read goes on.
+
+    The end of its call ends it. If its caller has left by then, its error is dropped, not logged.
+    """
+    (outcome,) = await asyncio.shield(asyncio.gather(reading, return_exceptions=True))
+    if isinstance(outcome, BaseException):
+        raise outcome
+    return outcome
 
 
 def error_from_rpc(error: grpc.RpcError) -> errors.LayawayError:

@@ -14,6 +14,7 @@ import grpc
 from layaway.shared import limits
 from layaway.shared.errors import DeadlineExceeded, LayawayError, Overloaded, drop_tracebacks
 from layaway.shared.runtime.auth import REQUEST_ID, Gate, current_caller
+from layaway.shared.runtime.channels import shielded_read
 from layaway.shared.runtime.listeners import is_direct, peer_host
 from layaway.shared.runtime.offload import offload_if_large
 from layaway.shared.runtime.parsing import parse
@@ -139,7 +140,7 @@ async def _unless_idle(call: Call) -> AsyncIterator[bytes]:
     while True:
         try:
             async with asyncio.timeout(seconds):
-                data = await call.read()
+                data = await shielded_read(call.read())
         except TimeoutError:
             raise DeadlineExceeded(f"the upload's next part didn't come in {seconds} s") from None
         if not isinstance(data, bytes):
