@@ -1,4 +1,5 @@
 import ctypes
+import gc
 import os
 from ctypes.util import find_library
 
@@ -30,6 +31,21 @@ def pytest_collection_modifyitems(items):
     for item in items:
         group = "trained" if item.path in trained else f"{item.path.parent.name}-{item.path.stem}"
         item.add_marker(pytest.mark.xdist_group(group))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _hold_file(tmp_path_factory):
+    """Every process that a test starts inherits it."""
+    from tests.support.holds import VARIABLE
+
+    os.environ[VARIABLE] = str(tmp_path_factory.mktemp("holds") / "held")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _short_collections():
+    """A full collection would stop a test for as long as it takes to walk all earlier ones."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -5,13 +5,13 @@ import socket
 import struct
 import subprocess
 import threading
-import time
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 
 import pytest
 
 from layaway.client import AsyncClient, Cancelled, Client, Unavailable, blocking
+from tests.support.holds import held
 from tests.support.routing import status, worker
 from tests.support.scripted import scripted
 from tests.support.slow_link import SlowLink
@@ -48,13 +48,20 @@ def first(routers):
         yield link
 
 
-def read(stream, cut):
-    tokens = []
-    for token in stream:
-        tokens.append(token)
-        if len(tokens) == 3:
-            cut()
-    return tokens
+@pytest.fixture
+def read():
+    """Reads a stream, and calls `cut` once three ids have come. The reply can't end before that."""
+
+    def read(stream, cut):
+        tokens, rest = [], iter(stream)
+        while sum(len(token.ids) for token in tokens) < 3:
+            tokens.append(next(rest))
+        cut()
+        release()
+        return [*tokens, *rest]
+
+    with held(tokens=20) as release:
+        yield read
 
 
 @pytest.mark.parametrize(
@@ -64,7 +71,9 @@ def read(stream, cut):
         (f"say({CALL})", {"tools": [WEATHER], "speculation": False}),
     ],
 )
-def test_another_router_finishes_the_same_reply_on_the_same_worker(routers, first, prompt, options):
+def test_another_router_finishes_the_same_reply_on_the_same_worker(
+    routers, first, read, prompt, options
+):
     with Client([first.address, routers[1].address]) as client:
         stream = client.stream(prompt, **options)
         began_on = []
@@ -82,10 +91,12 @@ def test_another_router_finishes_the_same_reply_on_the_same_worker(routers, firs
 async def test_the_async_client_resumes_too(routers, first):
     async with AsyncClient(f"{first.address}, {routers[1].address}") as client:
         ids = []
-        async with client.stream("Hello", **LONG) as stream:
-            async for token in stream:
-                ids += token.ids
-                first.cut()
+        with held() as release:
+            async with client.stream("Hello", **LONG) as stream:
+                async for token in stream:
+                    ids += token.ids
+                    first.cut()
+                    release()
         assert ids == stream.reply.ids
         assert stream.reply.timings.attempts[0].generated_tokens < 60
         assert (await client.status()).http_port == routers[1].http_port
@@ -116,7 +127,7 @@ def name_server(*addresses):
             answering.join()
 
 
-def test_the_routers_behind_one_dns_name_stand_in_for_each_other(routers, monkeypatch):
+def test_the_routers_behind_one_dns_name_stand_in_for_each_other(routers, read, monkeypatch):
     monkeypatch.setenv("no_grpc_proxy", "routers.test")
     (port,) = free_ports(1)
     with (
@@ -130,20 +141,25 @@ def test_the_routers_behind_one_dns_name_stand_in_for_each_other(routers, monkey
     assert sum(len(token.ids) for token in tokens) == 60
 
 
-def test_a_reply_waits_for_its_only_router_to_come_back(first):
+def test_a_reply_waits_for_its_only_router_to_come_back(first, read):
     with Client(first.address.replace("127.0.0.1", "dns:localhost")) as client:
         stream = client.stream("Hello", **LONG)
         tokens = read(stream, lambda: (first.cut(), threading.Timer(0.3, first.mend).start()))
     assert sum(len(token.ids) for token in tokens) == 60
 
 
-@pytest.mark.parametrize("bound", [{"resume_wait": 0.2}, {"timeout": 1}])
-def test_but_not_for_ever(first, bound):
+@pytest.mark.parametrize("bound", [{"resume_wait": 0.2}, {"timeout": 30, "resume_wait": 3600}])
+def test_but_not_for_ever(first, read, monkeypatch, bound):
+    """Only the client's waits move its clock."""
+    waits = []
+    monkeypatch.setattr("layaway.client.routers.monotonic", lambda: sum(waits))
+    monkeypatch.setattr(blocking, "time", SimpleNamespace(sleep=waits.append))
     with Client(first.address, **bound) as client, pytest.raises(Unavailable, match="can't reach"):
         read(client.stream("Hello", **LONG), first.cut)
+    assert 0 < sum(waits) < 30
 
 
-def test_nor_for_ever_at_a_router_that_has_no_worker(first, tmp_path):
+def test_nor_for_ever_at_a_router_that_has_no_worker(first, read, tmp_path):
     """Its `worker_wait` counts towards `resume_wait`."""
     nowhere = [f"127.0.0.1:{port}" for port in free_ports(1)]
     empty = Process(tmp_path, "router", worker=nowhere, worker_wait=0.6)
@@ -153,17 +169,17 @@ def test_nor_for_ever_at_a_router_that_has_no_worker(first, tmp_path):
         assert empty.metric("layaway_router_requests_total", outcome="unavailable") == 1
 
 
-def test_a_reply_outlives_a_router_that_shuts_down_before_its_end(routers, tmp_path):
+def test_a_reply_outlives_a_router_that_shuts_down_before_its_end(routers, read, tmp_path):
     workers = [each.address for each in status(routers[1]).workers]
     leaving = Process(tmp_path, "router", worker=workers, drain_timeout=0.1)
     with leaving, Client([leaving.address, routers[1].address]) as client:
-        stream = client.stream("Hello", **LONG | {"max_tokens": 300})
-        tokens = read(stream, lambda: leaving.popen.send_signal(signal.SIGTERM))
-    assert sum(len(token.ids) for token in tokens) == 300
-    assert stream.reply.timings.attempts[0].generated_tokens < 300
+        stream = client.stream("Hello", **LONG)
+        tokens = read(stream, leaving.stop)
+    assert sum(len(token.ids) for token in tokens) == 60
+    assert stream.reply.timings.attempts[0].generated_tokens < 60
 
 
-def test_a_reply_that_waits_to_resume_can_be_cancelled(first, monkeypatch):
+def test_a_reply_that_waits_to_resume_can_be_cancelled(first, read, monkeypatch):
     waits = []
 
     def wait_and_cancel(seconds):
@@ -172,28 +188,30 @@ def test_a_reply_that_waits_to_resume_can_be_cancelled(first, monkeypatch):
 
     monkeypatch.setattr(blocking, "time", SimpleNamespace(sleep=wait_and_cancel))
     with Client(first.address) as client, pytest.raises(Cancelled):
-        stream = client.stream("Hello", **LONG | {"max_tokens": 1000})
+        stream = client.stream("Hello", **LONG)
         read(stream, first.cut)
     assert len(waits) == 1
 
 
-def test_any_call_passes_over_a_dead_address_and_none_waits_if_all_are(routers):
+def test_any_call_passes_over_a_dead_address_and_none_waits_if_all_are(routers, monkeypatch):
     dead = [f"127.0.0.1:{port}" for port in free_ports(2)]
     with Client([*dead, routers[0].address]) as client:
         assert client.models()
-    began = time.monotonic()
+    waits = []
+    monkeypatch.setattr(blocking, "time", SimpleNamespace(sleep=waits.append))
     with Client(dead) as client, pytest.raises(Unavailable, match=" or ".join(dead)):
         client.generate("Hello")
-    assert time.monotonic() - began < 20
+    assert not any(waits)
 
 
 def test_chat_outlives_a_killed_router(routers):
     story = "Once upon a time " + " ".join(map(str, range(80)))
     addresses = ",".join(router.address for router in routers)
     command = [LAYAWAY, "chat", f"say({story})", "--address", addresses, "--quiet"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as chat:
+    with held(tokens=20) as release, subprocess.Popen(command, stdout=subprocess.PIPE) as chat:
         opening = chat.stdout.read(4)
         routers[0].stop(signal.SIGKILL)
+        release()
         assert (opening + chat.stdout.read()).decode() == story + "\n"
     assert chat.returncode == 0
-    routers[0].start(wait=False)
+    routers[0].start()

@@ -18,8 +18,10 @@ from layaway.worker.images import ImageFile
 from layaway.worker.kv_cache import serialization
 from tests.support.bare_llama import Bare
 from tests.support.calls import named, refused, restore, save
+from tests.support.holds import HOLDABLE, held
 from tests.support.pictures import noise
 from tests.support.routing import child, worker
+from tests.support.stack import wait_until
 
 EACH_MODEL = pytest.mark.parametrize("model", ["mrope", "hybrid", "window"])
 CAT, DOG, WIDE = noise(1), noise(2), noise(3, (160, 72))
@@ -29,7 +31,7 @@ _salts = itertools.count()
 
 @pytest.fixture(scope="module")
 def seer(tmp_path_factory, models):
-    with worker(tmp_path_factory.mktemp("seer"), "seer", models) as process:
+    with worker(tmp_path_factory.mktemp("seer"), "seer", models, **HOLDABLE) as process:
         yield process
 
 
@@ -125,7 +127,9 @@ def test_requests_at_once_with_penalties_and_drafts_are_each_exact(seer, models,
 def test_replies_that_are_preempted_go_on_from_their_images(seer, models, salt):
     images = [noise(seed, (96, 64)) for seed in range(3)]
     asked = [request("tight", ("user", it), max_tokens=250, cache_salt=salt) for it in images]
-    calls = [seer.stub.GenerateOnce.future(each, timeout=60) for each in asked]
+    with held():
+        calls = [seer.stub.GenerateOnce.future(each, timeout=60) for each in asked]
+        wait_until(lambda: seer.metric("layaway_worker_running_requests", model="tight") == 3)
     for each, call in zip(asked, calls, strict=True):
         answer = call.result()
         assert_exact(seer, models, each, answer.logprobs[-1], answer.result.ids[:-1])
@@ -194,14 +198,15 @@ def test_an_image_is_not_encoded_again_after_its_model_was_unloaded(seer, models
 @EACH_MODEL
 def test_a_reply_about_an_image_survives_a_killed_worker(server, models, model):
     asked = request(model, ("user", WIDE, "What is it?"), max_tokens=3500)
-    stream, ids, routes = server.stub.Generate(asked, timeout=60), [], 0
-    for event in stream:
-        routes += event.HasField("route")
-        if event.token.ids and routes == 2:
-            break
-        if event.token.ids and not ids:
-            child(server, "cpu").kill()
-        ids += event.token.ids
+    with held(tokens=20):
+        stream, ids, routes = server.stub.Generate(asked, timeout=60), [], 0
+        for event in stream:
+            routes += event.HasField("route")
+            if event.token.ids and routes == 2:
+                break
+            if event.token.ids and not ids:
+                child(server, "cpu").kill()
+            ids += event.token.ids
     stream.cancel()
     assert routes == 2
     assert_exact(server, models, asked, event.token.logprobs[0], ids)

@@ -9,6 +9,7 @@ from layaway.shared.runtime.auth import Caller
 from layaway.v1 import router_pb2
 from tests.images.test_seeded_models import CAT, DOG, EACH_MODEL, SYSTEM, assert_exact, request
 from tests.router.test_interruptions import disturbed, eager_moves, router_for  # noqa: F401
+from tests.support.holds import HOLDABLE, held
 from tests.support.pictures import noise
 from tests.support.routing import worker
 from tests.support.stack import wait_until
@@ -18,7 +19,7 @@ from tests.support.stack import wait_until
 def workers(tmp_path_factory, models):
     folder = tmp_path_factory.mktemp("pair")
     served = {name: models[name] for name in ("mrope", "hybrid", "window")}
-    both = [worker(folder, name, served, preload=True) for name in "ab"]
+    both = [worker(folder, name, served, preload=True, **HOLDABLE) for name in "ab"]
     with ExitStack() as stack:
         for each in both:
             stack.callback(each.start(wait=False).stop, 9)
@@ -53,9 +54,9 @@ async def test_the_router_knows_which_worker_holds_which_image(workers):
         for name, image in holders.items():
             await disturbed(router, about("mrope", image, device=name, cache_salt=salt))
         before = encoded(workers)
-        held = [await cached_on(name, image) for name, image in holders.items()]
+        cached = [await cached_on(name, image) for name, image in holders.items()]
         assert encoded(workers) == before
-        assert min(held) >= await cached_on("a", noise(9)) + 48
+        assert min(cached) >= await cached_on("a", noise(9)) + 48
 
 
 @EACH_MODEL
@@ -80,18 +81,19 @@ async def test_a_drained_workers_images_are_not_encoded_again(workers, models, m
 async def test_a_reply_that_is_interrupted_goes_on_from_its_image(workers, models, model, how):
     asked = about(model, CAT, max_tokens=3500, cache_salt=uuid4().hex)
     before, ids, routes = encoded(workers), [], []
-    async with (
-        router_for(*workers[: 2 if how == "moved" else 1]) as router,
-        aclosing(router.gateway.generate(asked, Caller())) as events,
-    ):
-        async for event in events:
-            routes += [event.route] if event.HasField("route") else []
-            if event.token.ids and len(routes) > 1:
-                break
-            if event.token.ids and not ids and how == "paused":
-                [running] = router._fleet.views[0].requests
-                running.pause()
-            ids += event.token.ids
+    with held(tokens=20):
+        async with (
+            router_for(*workers[: 2 if how == "moved" else 1]) as router,
+            aclosing(router.gateway.generate(asked, Caller())) as events,
+        ):
+            async for event in events:
+                routes += [event.route] if event.HasField("route") else []
+                if event.token.ids and len(routes) > 1:
+                    break
+                if event.token.ids and not ids and how == "paused":
+                    [running] = router._fleet.views[0].requests
+                    running.pause()
+                ids += event.token.ids
     assert (routes[1].failovers, bool(routes[1].moved_from)) == (0, how == "moved")
     assert_exact(workers[0], models, asked, event.token.logprobs[0], ids)
     for each in workers:

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 import pytest
 
 from layaway.client import Client
+from tests.support.holds import held
 from tests.support.routing import worker
 from tests.support.scripted import scripted
 from tests.support.stack import Process, wait_until
@@ -40,8 +41,9 @@ def test_a_paused_reply_finishes_on_the_model_that_began_it(server, name):
     with ExitStack() as stack, ThreadPoolExecutor() as pool:
         boss = stack.enter_context(Client(server.address, api_key="boss"))
         boss.generate("Hi", model=name, max_tokens=1)
-        replies = [begin(stack, pool, server, key, name) for key in ("one", "two")]
-        assert boss.status().waiting == 1
+        with held():
+            replies = [begin(stack, pool, server, key, name) for key in ("one", "two")]
+            assert boss.status().waiting == 1
         if name == "removed":
             boss.remove_model(name)
         else:
@@ -69,6 +71,7 @@ def test_a_reply_on_weights_that_a_worker_has_replaced_is_not_paused(tmp_path):
             boss.activate("m")
 
             rival = pool.submit(two.generate, "Hi", model="m", max_tokens=1)
+            wait_until(lambda: boss.status().waiting or rival.done())
 
             assert not wait([rival], timeout=1).done
             assert [(it.running, it.waiting) for it in boss.status().keys[:2]] == [(1, 0), (0, 1)]

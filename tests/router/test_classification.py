@@ -63,7 +63,7 @@ def test_the_status_says_that_laya_could_not_be_had(tmp_path):
     with Process(tmp_path, "serve", models=MODELS, laya=tmp_path / "missing") as server:
         question = {"state": CODE, "questions": {"q": {"type": "noul", "instructions": "Code?"}}}
         assert httpx2.post(f"{server.url}/v1/systemone", json=question, timeout=60).is_error
-        assert status(server).scorer == "Laya is unavailable"
+        wait_until(lambda: status(server).scorer == "Laya is unavailable")
 
 
 def test_a_rule_turns_thinking_off_for_short_questions(tmp_path):

@@ -15,6 +15,7 @@ from layaway.shared.runtime.auth import Caller
 from layaway.shared.settings import Settings
 from layaway.v1 import router_pb2, scorer_pb2
 from tests.support.calls import greedy
+from tests.support.holds import held
 from tests.support.routing import Streamed, fleet, health, until_token, worker
 from tests.support.scripted import scripted
 from tests.support.stack import Process, wait_until
@@ -89,14 +90,15 @@ async def test_workers_behind_a_name_join_and_leave_with_calls_open(tmp_path):
             assert await served_by(gateway) == {"a", "b"}
 
             stream = gateway.generate(greedy(device="a", max_tokens=200), CALLER)
-            events = [await anext(stream), await anext(stream)]
-            answers.remove(a.address)
-            await until_workers(gateway, a="DRAINING", b="READY")
-            assert await served_by(gateway) == {"b"}
-            answers.append(a.address)
-            await until_workers(gateway, a="READY", b="READY")
-            answers.remove(a.address)
-            a.popen.send_signal(signal.SIGTERM)
+            with held():
+                events = [await anext(stream), await anext(stream)]
+                answers.remove(a.address)
+                await until_workers(gateway, a="DRAINING", b="READY")
+                assert await served_by(gateway) == {"b"}
+                answers.append(a.address)
+                await until_workers(gateway, a="READY", b="READY")
+                answers.remove(a.address)
+                a.popen.send_signal(signal.SIGTERM)
             done = Streamed(events + [event async for event in stream])
             assert (len(done.ids), done.result.worker) == (200, "a")
             assert (await until_workers(gateway, b="READY")).in_flight == 0
@@ -163,16 +165,18 @@ def test_a_terminated_worker_hands_over_its_conversations_and_its_long_reply(tmp
     with fleet(tmp_path, [a, b]) as router:
         requests = [greedy(f"Story {n}. " * 40, device="a", session=f"s{n}" * n) for n in range(3)]
         results = [router.stub.GenerateOnce(request).result for request in requests]
-        endless = greedy(max_tokens=600)
+        endless = greedy(max_tokens=60)
         router.stub.Drain(router_pb2.DrainRequest(worker="b"))
-        stream = router.stub.Generate(endless)
-        begun = until_token(stream)
-        router.stub.Drain(router_pb2.DrainRequest(worker="b", undo=True))
+        with held():
+            stream = router.stub.Generate(endless)
+            begun = until_token(stream)
+            router.stub.Drain(router_pb2.DrainRequest(worker="b", undo=True))
 
-        a.popen.send_signal(signal.SIGTERM)
-        wait_until(lambda: health(router, "a") == "draining")
+            a.popen.send_signal(signal.SIGTERM)
+            wait_until(lambda: health(router, "a") == "draining")
+            begun += until_token(stream)
         done = Streamed([*begun, *stream])
-        assert ([route.worker for route in done.routes], len(done.ids)) == (["a", "b"], 600)
+        assert ([route.worker for route in done.routes], len(done.ids)) == (["a", "b"], 60)
         assert a.popen.wait(60) == 0
         assert router.metric("layaway_router_failovers_total", cause="drained") == 1
 
@@ -191,10 +195,11 @@ async def test_a_reply_waits_while_its_models_only_worker_is_replaced(tmp_path):
         answers = [other.address, old.address]
         async with router_behind(answers) as gateway:
             stream = gateway.generate(greedy(model="m", max_tokens=100), CALLER)
-            events = [await anext(stream), await anext(stream)]
-            answers.remove(old.address)
-            await until_workers(gateway, a="DRAINING", other="READY")
-            old.popen.kill()
+            with held():
+                events = [await anext(stream), await anext(stream)]
+                answers.remove(old.address)
+                await until_workers(gateway, a="DRAINING", other="READY")
+                old.popen.kill()
             await until_workers(gateway, a="DOWN", other="READY")
             answers.append(new.address)
             done = Streamed(events + [event async for event in stream])

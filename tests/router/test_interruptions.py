@@ -21,6 +21,7 @@ from layaway.shared.settings import Settings
 from layaway.v1 import generation_pb2 as pb
 from layaway.v1 import router_pb2, worker_pb2
 from tests.support.calls import greedy, named, refused
+from tests.support.holds import held
 from tests.support.routing import Streamed, until_token, worker
 from tests.support.scripted import scripted
 from tests.support.stack import wait_until
@@ -110,14 +111,20 @@ def running(router):
     ]
 
 
-async def disturbed(router, message, disturb=lambda _: None):
-    """Calls `disturb` with the running request after each event that it can."""
-    events = []
-    async for event in router.gateway.generate(message, Caller()):
-        events.append(event)
-        for request in running(router) if event.HasField("token") else ():
-            disturb(request)
-    return Streamed(events)
+async def disturbed(router, message, disturb=lambda _: None, attempts=1):
+    """Calls `disturb` with the running request after each event that it can.
+
+    The reply is held open until it has begun so many `attempts`.
+    """
+    reply = Streamed([])
+    with held() as release:
+        async for event in router.gateway.generate(message, Caller()):
+            reply.events.append(event)
+            if len(reply.routes) >= attempts:
+                release()
+            for request in running(router) if event.HasField("token") else ():
+                disturb(request)
+    return reply
 
 
 def outputs(reply):
@@ -146,7 +153,7 @@ async def test_a_reply_that_is_paused_again_and_again_is_unchanged(workers, case
     content, fields = REQUESTS[case]
     message = greedy(content, **{"max_tokens": 80, "speculation": False, "seed": 1} | fields)
     async with router_for(workers[0]) as router:
-        paused = await disturbed(router, message, lambda request: request.pause())
+        paused = await disturbed(router, message, lambda request: request.pause(), attempts=3)
         whole = await disturbed(router, message)
     assert len(paused.routes) > 2
     assert outputs(paused) == outputs(whole)
@@ -158,7 +165,7 @@ async def test_a_paused_reply_computes_nothing_twice_and_shows_in_the_status(wor
     message = greedy("A long story. " * 20, model=model, max_tokens=60, speculation=False)
     before = workers[0].metric(PREFILLED)
     async with router_for(workers[0]) as router:
-        reply = await disturbed(router, message, lambda it: it.pauses or it.pause())
+        reply = await disturbed(router, message, lambda it: it.pauses or it.pause(), attempts=2)
         timeline = await last_timeline(router)
     usage = reply.result.usage
     assert usage.reused_tokens < 10
@@ -175,7 +182,7 @@ async def test_a_reply_that_moves_to_and_fro_is_unchanged(workers, eager_moves, 
     content, fields = REQUESTS[case]
     message = greedy(content, **{"max_tokens": 80, "speculation": False, "seed": 1} | fields)
     async with router_for(*workers) as router:
-        moved = await disturbed(router, message)
+        moved = await disturbed(router, message, attempts=2)
         message.device = "a"
         whole = await disturbed(router, message)
     assert len(whole.routes) == 1 < len(moved.routes)
@@ -221,7 +228,7 @@ async def test_a_reply_outlives_the_loss_of_either_worker_during_its_move(
     monkeypatch.setattr(sessions, "transfer", lose_one)
     message = greedy("Hello", max_tokens=80, speculation=False, seed=1)
     async with router_for(*workers) as router:
-        broken = await disturbed(router, message)
+        broken = await disturbed(router, message, attempts=2)
         assert not any(view.arriving or view.requests for view in router._fleet.views)
     assert broken.routes[-1].failovers == (lost == "source")
     assert cut
@@ -250,11 +257,12 @@ def test_a_worker_stops_only_the_callers_own_reply(workers):
 async def while_paused(router, message, meanwhile):
     """The reply, which another key pauses. `meanwhile` is awaited before it can go on."""
     events = router.gateway.generate(message, Caller("batch"))
-    seen = [await anext(events), await anext(events)]
     endless = greedy(model="single", device="a", max_tokens=1500, ignore_eos=True)
-    async with aclosing(router.gateway.generate(endless, Caller("person"))) as other:
-        await anext(other)
-        await meanwhile()
+    with held():
+        seen = [await anext(events), await anext(events)]
+        async with aclosing(router.gateway.generate(endless, Caller("person"))) as other:
+            await anext(other)
+            await meanwhile()
     return Streamed(seen + [event async for event in events])
 
 
@@ -277,8 +285,9 @@ async def test_a_reply_that_another_router_clears_leaves_nothing_after_a_pause(w
             workers[0].stub.ClearState(pb.ClearStateRequest(all=True))
             request.pause()
 
+    message = greedy(max_tokens=100, ignore_eos=True)
     async with router_for(workers[0]) as router:
-        reply = await disturbed(router, greedy(max_tokens=100, ignore_eos=True), clear_and_pause)
+        reply = await disturbed(router, message, clear_and_pause, attempts=2)
     assert len(reply.routes) == 2
     assert not workers[0].stub.ClearState(pb.ClearStateRequest(all=True)).cleared
 
@@ -290,7 +299,7 @@ async def test_a_paused_reply_ends_on_a_drained_worker_only_if_it_must(workers, 
         router._fleet.named("b").set_drained(False)
 
     message = greedy(model="single", device=device, max_tokens=100, ignore_eos=True)
-    async with router_for(*workers, worker_wait=0.2) as router:
+    async with router_for(*workers, worker_wait=0.2, live_moves=False) as router:
         router._fleet.named("b").set_drained(True)
         reply = await while_paused(router, message, drain)
     assert [route.worker for route in reply.routes] == ["a", ends_on]
@@ -347,8 +356,9 @@ async def test_a_timeline_shows_a_failover(workers):
         if handle.link and not request.failovers:
             handle._mark_down(handle.link, "the test cut it off")
 
+    message = greedy(max_tokens=100, ignore_eos=True)
     async with router_for(*workers, live_moves=False) as router:
-        reply = await disturbed(router, greedy(max_tokens=100, ignore_eos=True), lose_worker)
+        reply = await disturbed(router, message, lose_worker, attempts=2)
         timeline = await last_timeline(router)
     lost, other = (route.worker for route in reply.routes)
     assert [each for each in stages(timeline) if not each.startswith("TRANSFER")] == [
@@ -372,7 +382,7 @@ async def test_a_move_activates_a_cold_target(workers, eager_moves):
     async with router_for(*workers) as router:
         cold = router._fleet.named("b")
         cold.set_drained(True)
-        moved = await disturbed(router, message, lambda _: cold.set_drained(False))
+        moved = await disturbed(router, message, lambda _: cold.set_drained(False), attempts=2)
     assert [route.worker for route in moved.routes[:2]] == ["a", "b"]
     assert moved.ids == list(workers[0].stub.GenerateOnce(message).result.ids)
 

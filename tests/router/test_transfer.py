@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from types import SimpleNamespace
 from uuid import uuid4
 
+import grpc
 import pytest
 
 from layaway.router import metrics
@@ -14,13 +15,13 @@ from layaway.router.fleet.link import Link
 from layaway.router.kv.transfer import transfer
 from layaway.shared.errors import NotFound, Overloaded, Unauthenticated
 from layaway.v1 import generation_pb2 as pb
-from layaway.v1 import router_pb2, worker_pb2
+from layaway.v1 import router_pb2, worker_pb2, worker_pb2_grpc
 from layaway.worker.kv_cache.conversation import CacheKey, KvConversation, KvFormat, Snapshot
 from layaway.worker.kv_cache.export import ExportBudget, StateExport, Transfers
 from layaway.worker.kv_cache.tickets import TICKET, Tickets
 from tests.support import ggufs
 from tests.support.calls import model_status, refused, reply, save
-from tests.support.keyed import SERVICE, As
+from tests.support.keyed import SERVICE, As, bearer
 from tests.support.routing import fleet, worker
 from tests.support.scripted import scripted
 from tests.worker.test_checkpoints import BRANCHES, CHAT, EXACT, check_branch
@@ -51,13 +52,21 @@ def session(pair):
     return name
 
 
+@pytest.fixture
+def slow_reader(pair):
+    """A stub of the source whose window never grows, so that no state is sent before it is read."""
+    options = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
+    with grpc.insecure_channel(pair.source.address, options) as channel:
+        yield worker_pb2_grpc.WorkerServiceStub(channel)
+
+
 def offer(pair, session):
     call = pair.own.OfferState(pb.SaveStateRequest(session=session))
     return call, next(call).ticket
 
 
-def fetch(pair, ticket):
-    return pair.source.stub.FetchState(worker_pb2.FetchStateRequest(), metadata=[(TICKET, ticket)])
+def fetch(stub, ticket):
+    return stub.FetchState(worker_pb2.FetchStateRequest(), metadata=[(TICKET, ticket)])
 
 
 def test_a_hybrids_checkpoints_move_past_the_router(pair):
@@ -91,21 +100,22 @@ def test_a_ticket_opens_its_one_state_once_and_nothing_else(pair, session):
                 )
             )
     with refused("UNAUTHENTICATED", "ticket"):
-        next(fetch(pair, ticket[:-1]))
+        next(fetch(pair.source.stub, ticket[:-1]))
 
-    assert b"".join(chunk.data for chunk in fetch(pair, ticket)) == save(pair.own, "m", session)
+    chunks = fetch(pair.source.stub, ticket)
+    assert b"".join(chunk.data for chunk in chunks) == save(pair.own, "m", session)
     assert list(call) == []
     with refused("UNAUTHENTICATED", "used"):
-        next(fetch(pair, ticket))
+        next(fetch(pair.source.stub, ticket))
 
 
-def test_clearing_a_conversation_withdraws_its_offer(pair, session):
+def test_clearing_a_conversation_withdraws_its_offer(pair, session, slow_reader):
     (unused_call, unused), (begun_call, begun) = offer(pair, session), offer(pair, session)
-    next(chunks := fetch(pair, begun))
+    next(chunks := fetch(slow_reader, begun))
     pair.own.ClearState(pb.ClearStateRequest(session=session))
     assert list(unused_call) == list(begun_call) == []
     with refused("UNAUTHENTICATED"):
-        next(fetch(pair, unused))
+        next(fetch(slow_reader, unused))
     with refused("NOT_FOUND", "withdrawn"):
         list(chunks)
 
@@ -127,9 +137,10 @@ async def test_a_conversation_that_is_cleared_while_it_is_copied_is_not_sent():
     assert budget.held_bytes == 0
 
 
-def test_clearing_a_conversation_ends_its_relay(pair, session):
+def test_clearing_a_conversation_ends_its_relay(pair, session, slow_reader):
     (held,) = model_status(pair.own, "m").conversations
-    next(chunks := pair.own.SaveState(pb.SaveStateRequest(conversation=held.id)))
+    request = pb.SaveStateRequest(conversation=held.id)
+    next(chunks := slow_reader.SaveState(request, metadata=bearer(SERVICE)))
     pair.own.ClearState(pb.ClearStateRequest(session=session))
     with refused("NOT_FOUND", "withdrawn"):
         list(chunks)

@@ -27,6 +27,7 @@ import numpy as np
 
 from layaway.shared.errors import FailedPrecondition, LayawayError
 from layaway.worker.backends.base import Capability, Facts, Geometry, InfillTokens
+from tests.support.holds import obey_holds
 from tests.support.vocabulary import WORDS, ToyVocabulary
 
 _ORDER = re.compile(rb"say\(([^)]*)\)|say\{\{(.*?)\}\}(?!\})|(die|hang|fail)\((\d+)\)", re.DOTALL)
@@ -90,6 +91,7 @@ def _wait_for(gate):
 
 class ScriptedBackend:
     def __init__(self, settings, device=None):
+        obey_holds()
         self.settings = settings
         self.options = Options(**settings.options)
         marks = ("<PRE>", "<SUF>", "<MID>") if self.options.infills else ()

@@ -12,6 +12,8 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
+from tests.support.stack import free_ports
+
 TEXT = "The quick brown fox jumps over the lazy dog."
 OPENING = "<|im_start|>assistant\n"
 
@@ -21,7 +23,7 @@ class StandIn:
 
     def __init__(self, vllm=True, models=("m",), key=None, tls=None):
         self.vllm, self.key, self._tls = vllm, key, tls
-        self.port = 0
+        (self.port,) = free_ports(1)  # The kernel could give a port of its own away while stopped.
         self._models = list(models)
         self.reset()
 
@@ -36,7 +38,7 @@ class StandIn:
 
     def start(self):
         self._server = ThreadingHTTPServer(("127.0.0.1", self.port), _Handler)
-        self._server.stand_in, self.port = self, self._server.server_port
+        self._server.stand_in = self
         if self._tls:
             self._server.socket = self._tls.wrap_socket(self._server.socket, server_side=True)
         self.url = f"http{'s' if self._tls else ''}://127.0.0.1:{self.port}"

@@ -312,7 +312,7 @@ def test_cancelling_reaches_the_upstream(fleet):
     call = fleet.server.stub.Generate(ask(), metadata=[("x-api-key", "ann")])
     next(event for event in call if event.token.text)
     call.cancel()
-    assert fleet.first.hung_up.wait(10)
+    assert fleet.first.hung_up.wait(25)  # The stand-in gives up by itself at 30.
 
 
 def test_a_request_that_is_never_answered_holds_up_no_other(fleet):

@@ -13,6 +13,7 @@ from layaway.shared.runtime.auth import Caller, current_caller
 from layaway.shared.settings import Settings
 from layaway.worker.upstream import adapter as adapters
 from tests.support.calls import greedy
+from tests.support.holds import held
 from tests.support.keyed import bearer
 from tests.support.routing import Streamed, request, status, until_token, view
 from tests.support.scripted import scripted
@@ -50,7 +51,7 @@ async def test_a_request_is_reported_with_its_share_without_waiting_for_a_heartb
         await adapter.catalogue.check()
         await adapter.catalogue.connection.close()
     current_caller.set(Caller(share="ann"))
-    async with aclosing(adapter.watch()) as statuses, asyncio.timeout(5):
+    async with aclosing(adapter.watch()) as statuses, asyncio.timeout(60):
         await anext(statuses)
         async with adapter.admit(adapter.catalogue.replica("m"), "", 10):
             (work,) = (await anext(statuses)).models[0].work
@@ -119,9 +120,12 @@ def test_a_reply_that_an_upstream_dropped_and_our_worker_paused_is_whole(mixed):
     server, stand_in = mixed
     stand_in.faults = [after(10)]
     message = greedy(f"say({LONG})", max_tokens=999, speculation=False)
-    stream = server.stub.Generate(message, metadata=bearer("batch"))
-    begun = [event for _ in range(12) for event in until_token(stream)]
-    other = server.stub.GenerateOnce(greedy("say(Hi)", device="cpu"), metadata=bearer("person"))
+    with held(tokens=20):
+        stream = server.stub.Generate(message, metadata=bearer("batch"))
+        begun = until_token(stream)
+        while len(Streamed(begun).text) <= 10:
+            begun += until_token(stream)
+        other = server.stub.GenerateOnce(greedy("say(Hi)", device="cpu"), metadata=bearer("person"))
     reply = Streamed([*begun, *stream])
     assert other.result.text == "Hi" and reply.text == reply.result.text == LONG
     attempts = [(it.worker, it.outcome) for it in reply.result.timings.attempts]

@@ -7,6 +7,7 @@ from layaway.v1 import generation_pb2 as pb
 from layaway.v1.worker_pb2 import MODEL_STATE_COLD
 from layaway.v1.worker_pb2_grpc import WorkerServiceStub
 from tests.support.calls import first_token, greedy, model_status, named, refused, reply, together
+from tests.support.holds import held
 from tests.support.scripted import scripted
 from tests.support.stack import Process, wait_until
 
@@ -103,7 +104,10 @@ def test_an_evaluation_needs_no_slot(worker):
 def test_a_full_cache_preempts_and_every_reply_is_whole(worker):
     texts = [f"{number} apples" for number in range(6)]
     requests = [greedy(text, model="cramped", max_tokens=200) for text in texts]
-    results = together(worker.stub, requests)
+    with held():
+        calls = [worker.stub.GenerateOnce.future(each, timeout=120) for each in requests]
+        wait_until(lambda: len(model_status(worker.stub, "cramped").work) == len(calls))
+    results = [call.result().result for call in calls]
     assert worker.metric("layaway_worker_preemptions_total", model="cramped") > 0
     alone = [reply(worker.stub, text, model="fast", max_tokens=200) for text in texts]
     assert [result.text for result in results] == [result.text for result in alone]
@@ -140,7 +144,7 @@ def test_a_caller_who_leaves_frees_the_slot_whether_queued_in_prefill_or_streami
 def test_a_deadline_ends_the_work(worker):
     with refused("DEADLINE_EXCEEDED"):
         worker.stub.GenerateOnce(greedy(model="one", max_tokens=-1), timeout=0.2)
-    wait_until(lambda: not worker.metric("layaway_worker_running_requests", model="one"), 10)
+    wait_until(lambda: not worker.metric("layaway_worker_running_requests", model="one"))
 
 
 def test_a_client_that_stops_reading_holds_no_slot_and_loses_nothing(worker):
@@ -169,7 +173,7 @@ def test_a_client_that_stops_reading_does_not_hold_its_model_on_the_device(worke
         fields = {"model": "slow", "max_tokens": 300, "logprobs": True, "top_logprobs": 20}
         unread = WorkerServiceStub(channel).Generate(greedy(**fields))
         first_token(unread)
-        assert worker.stub.Unload(named("slow"), timeout=15).state == MODEL_STATE_COLD
+        assert worker.stub.Unload(named("slow"), timeout=60).state == MODEL_STATE_COLD
         assert not model_status(worker.stub, "slow").work
         *tokens, last = unread
         assert len(last.result.ids) == 300

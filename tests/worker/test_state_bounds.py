@@ -23,6 +23,7 @@ from tests.support.calls import (
     restore,
     save,
 )
+from tests.support.holds import held
 from tests.support.scripted import scripted
 from tests.support.stack import Process, wait_until
 
@@ -145,9 +146,10 @@ def test_a_reply_that_outlasts_the_clearing_of_its_session_leaves_nothing(worker
     stub = worker.stub
     stub.ClearState(EVERYTHING)
     fields = {"model": "slow", "max_tokens": 200, "speculation": False}
-    cleared, kept = (stub.Generate(greedy(name, session=name, **fields)) for name in "st")
-    first_token(cleared), first_token(kept)
-    stub.ClearState(pb.ClearStateRequest(session="s"))
+    with held():
+        cleared, kept = (stub.Generate(greedy(name, session=name, **fields)) for name in "st")
+        first_token(cleared), first_token(kept)
+        stub.ClearState(pb.ClearStateRequest(session="s"))
     assert [len(list(each)[-1].result.ids) for each in (cleared, kept)] == [200, 200]
     with refused("NOT_FOUND"):
         save(stub, "slow", "s")
