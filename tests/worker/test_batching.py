@@ -178,3 +178,13 @@ def test_a_client_that_stops_reading_does_not_hold_its_model_on_the_device(worke
         *tokens, last = unread
         assert len(last.result.ids) == 300
         assert max(len(event.token.ids) for event in tokens) <= 256
+
+
+def test_tokens_are_not_kept_back_while_their_reply_sits_out_steps(tmp_path):
+    models = {"m": scripted(step_seconds=0.01)}
+    with Process(tmp_path, "worker", models=models, stream_interval=3600) as worker, held(tokens=9):
+        stream, ids = worker.stub.Generate(greedy(speculation=False), timeout=60), []
+        while len(ids) < 9:
+            ids += first_token(stream).ids
+        assert model_status(worker.stub, "m").work[0].generated_tokens == len(ids) == 9
+        stream.cancel()

@@ -70,7 +70,7 @@ class DeviceThread:
             self._take_messages(wait=not worked)
             self._busy_since = began = time.monotonic()
             worked = any([engine.step(self._streaming()) for engine in self.engines])  # noqa: C419
-            self._report(began)
+            self._report(began, idle=not worked)
 
     def _streaming(self) -> bool:
         return any(engine.streaming for engine in self.engines)
@@ -85,12 +85,13 @@ class DeviceThread:
             wait = False
         self._notify(self._take_urgent(), changed=True)
 
-    def _report(self, began: float) -> None:
+    def _report(self, began: float, idle: bool) -> None:
         jobs = self._take_urgent()
         changed = bool(jobs)
         # Waking the event loop takes a core from the model, so fast tokens are sent in groups.
+        # An idle thread is about to wait, perhaps for a slow grammar, so it keeps none back.
         now = time.monotonic()
-        if now + (now - began) - self._streamed_at >= self._stream_interval:
+        if idle or now + (now - began) - self._streamed_at >= self._stream_interval:
             self._streamed_at = now
             for engine in self.engines:
                 jobs += [job for job in engine.admission.running if job.has_output]
