@@ -41,7 +41,7 @@ class ForkedProcess:
             self.stdin = os.fdopen(os.dup(ours_in.fileno()), "wb", buffering=0)
             self.stdout = os.fdopen(os.dup(ours_out.fileno()), "rb", buffering=0)
         self.pid, self.kill, self.terminate = process.pid, process.kill, process.terminate
-        self.poll = lambda: process.exitcode
+        self.poll, self.wait = lambda: process.exitcode, process.join
 
 
 if __name__ == "__main__":
@@ -50,8 +50,8 @@ if __name__ == "__main__":
     _forks.set_forkserver_preload(_PRELOADED)
 
     from layaway.cli.main import main
-    from layaway.router.fleet import child
+    from layaway.router.fleet import spawning
 
-    child.subprocess = SimpleNamespace(Popen=ForkedProcess, PIPE=None)
+    spawning.subprocess = SimpleNamespace(Popen=ForkedProcess, PIPE=None)
     del sys.argv[0]
     main()

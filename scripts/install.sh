@@ -23,6 +23,8 @@ fi
 "$venv/bin/pip" install --quiet --editable .
 "$venv/bin/layaway" build ${BACKEND:+--backend "$BACKEND"}
 "$venv/bin/pip" install --quiet --editable ".[$extras]"
+# pip compiles only what it copies, and where Python may not write bytecode, every start would.
+"$venv/bin/python" -m compileall -q ./*/layaway
 
 # The Makefile's stamps.
 touch "$venv/runnable"

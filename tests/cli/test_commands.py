@@ -7,7 +7,7 @@ import pytest
 from typer.main import get_command
 from typer.testing import CliRunner
 
-from layaway.cli.main import app
+from layaway.cli.commands import app
 from layaway.cli.tables import print_status
 from layaway.cli.terminal import printable
 from layaway.client import Client

@@ -3,8 +3,6 @@
 import inspect
 import os
 import pkgutil
-from importlib import import_module
-from importlib.metadata import entry_points
 from typing import get_args
 from unittest.mock import patch
 
@@ -13,16 +11,15 @@ import typer
 from prometheus_client.parser import text_string_to_metric_families
 from pydantic import BaseModel
 
+# `app` and `load_settings` aren't promised. These imports may follow them to other modules.
+from layaway.cli.commands import app
 from layaway.shared.errors import ConfigurationError
-
-# The only import here that isn't promised. It may follow the function to another module.
 from layaway.shared.settings.loading import load_settings
 
 
 def commands():
     """Each command, and each of its flags and arguments."""
-    (script,) = entry_points(group="console_scripts", name="layaway")
-    return set(_command("layaway", typer.main.get_command(import_module(script.module).app)))
+    return set(_command("layaway", typer.main.get_command(app)))
 
 
 def _command(path, command):

@@ -7,7 +7,7 @@ import huggingface_hub
 import pytest
 from filelock import FileLock
 
-from layaway.cli.main import app
+from layaway.cli.commands import app
 from layaway.shared.errors import FailedPrecondition, NotFound, Unavailable
 from layaway.worker.models import fetch, inventory
 from tests.support.checkpoints import write_checkpoint

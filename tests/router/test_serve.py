@@ -1,7 +1,10 @@
 """`layaway serve` and its children."""
 
+import asyncio
 import os
 import signal
+import subprocess
+import sys
 from contextlib import suppress
 
 import httpx2
@@ -9,6 +12,9 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from layaway.router.fleet import supervisor
+from layaway.router.fleet.spawning import SpareProcess
+from layaway.shared.settings import Settings
 from layaway.v1 import generation_pb2 as pb
 from layaway.v1 import router_pb2
 from tests.support.calls import greedy, refused, reply, save, together
@@ -32,12 +38,13 @@ def gone(process):
 def test_a_worker_starts_once_when_first_picked_and_blocks_no_other(tmp_path):
     models = MODELS | {"heavy": scripted("heavy", load_seconds=600, settings={"devices": [PINNED]})}
     with Process(tmp_path, "serve", models=models, device=[PINNED, "cpu"]) as server:
-        assert not children(server)
+        (spare,) = children(server)
         assert not any(each.HasField("pid") for each in status(server).workers)
 
         results = together(server.stub, [greedy(device=PINNED) for _ in range(8)])
         assert {result.worker for result in results} == {PINNED}
         assert [each.pid for each in children(server)] == [summary(server, PINNED).pid]
+        assert summary(server, PINNED).pid == spare.pid
 
         loading = server.stub.GenerateOnce.future(greedy(model="heavy"))
         wait_until(lambda: summary(server, PINNED).models[1].loading)
@@ -54,6 +61,49 @@ def test_a_worker_starts_once_when_first_picked_and_blocks_no_other(tmp_path):
         family[0].suspend()
         server.stop(signal.SIGKILL)
         wait_until(lambda: all(map(gone, family)), what="the children to end")
+
+
+def test_a_spare_process_that_died_costs_no_request(tmp_path):
+    with Process(tmp_path, "serve", models=MODELS) as server:
+        (spare,) = children(server)
+        spare.kill()
+        wait_until(lambda: gone(spare))
+        assert reply(server.stub).usage.completion_tokens == 12
+        assert summary(server, "cpu").restarts == 0
+        assert not spare.is_running()
+
+
+async def test_a_spare_process_that_no_worker_needs_is_ended(monkeypatch):
+    monkeypatch.setattr(supervisor, "_SPARE_SECONDS", 0)
+    spare, before = SpareProcess(), set(psutil.Process().children())
+    spare.start()
+    (process,) = set(psutil.Process().children()) - before
+    supervisor.Supervisor(Settings(), [], spare)
+    await asyncio.to_thread(wait_until, lambda: not process.is_running())
+    assert spare.take() is None
+
+
+def test_a_spare_process_leaves_llama_cpp_until_its_threads_are_set():
+    code = "import sys, layaway.worker.__main__; sys.exit('llama_cpp' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], stdin=subprocess.DEVNULL, check=True)
+
+
+@pytest.mark.parametrize("flag", ["--help", "--no-such-flag", "--slots=0", "--device=nowhere"])
+def test_a_serve_that_never_starts_leaves_no_process(tmp_path, flag):
+    command = Process(tmp_path, "serve", flag, models=MODELS).command
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as serve:
+        assert serve.wait(60) == (0 if flag == "--help" else 2)
+        # A child would have inherited the pipe, which then wouldn't be at its end.
+        os.set_blocking(serve.stderr.fileno(), False)
+        assert b"Traceback" not in (serve.stderr.read() or b"")
+        assert serve.stderr.read() == b""
+
+
+def test_a_spare_process_ends_when_the_router_is_killed(tmp_path):
+    with Process(tmp_path, "serve", models=MODELS) as server:
+        (spare,) = children(server)
+        server.stop(signal.SIGKILL)
+        wait_until(lambda: gone(spare), what="the spare process to end")
 
 
 def test_an_empty_worker_exits_and_its_state_is_still_there(tmp_path):

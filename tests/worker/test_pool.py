@@ -16,6 +16,7 @@ from layaway.worker.devices import Device
 from layaway.worker.residency import budgets
 from tests.support import ggufs
 from tests.support.calls import first_token, greedy, model_status, named, refused, reply, together
+from tests.support.routing import health
 from tests.support.scripted import scripted
 from tests.support.stack import Process, wait_until
 
@@ -91,9 +92,11 @@ def test_the_list_of_models_has_a_cold_models_context_and_starts_no_worker(tmp_p
     (tmp_path / "gone.gguf").touch()
     budget = long_llama.stat().st_size + 20_000 * TOKEN_BYTES
     with Process(tmp_path, "serve", models=models, memory_budget=budget, device=["cpu"]) as server:
+        spare = psutil.Process(server.pid).children()
         listed = httpx2.get(f"{server.url}/v1/models", timeout=60).json()["data"]
         assert {it["id"]: it["max_model_len"] for it in listed} == {"m": 20_000, "gone": None}
-        assert psutil.Process(server.pid).children() == []
+        assert set(psutil.Process(server.pid).children()) <= set(spare)
+        assert health(server, "cpu") == "stopped"
         with refused("INVALID_ARGUMENT", 20_000, "--memory-budget"):
             reply(server.stub, model="m", token_ids=[70] * 20_001)
 

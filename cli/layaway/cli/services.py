@@ -6,6 +6,8 @@ import signal
 import subprocess
 import sys
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 from typing import Annotated, Any
 
 import typer
@@ -30,8 +32,10 @@ from layaway.cli.flags import (
 )
 from layaway.cli.terminal import note
 from layaway.router.fleet.devices import LocalDevice
+from layaway.router.fleet.spawning import SpareProcess
 from layaway.router.joining.tokens import JoinToken
 from layaway.shared.errors import ConfigurationError
+from layaway.shared.runtime.importing import without_collections
 from layaway.shared.runtime.logs import configure_logs
 from layaway.shared.settings import Settings
 from layaway.shared.settings.source import SettingsSource
@@ -43,7 +47,7 @@ _PYTHON = (sys.executable, "-P", "-m")
 
 
 @with_settings(MODELS, ROUTING, LAYA, SCORING, STATE, SERVER, SECURITY, WEB, JOINED)
-def serve(models: Models = None, **flags: Any) -> None:
+def serve(context: typer.Context, models: Models = None, **flags: Any) -> None:
     """Serve models on all of this machine's devices, behind one address.
 
     Each device's worker, and the scorer, start when first needed.
@@ -62,15 +66,21 @@ def serve(models: Models = None, **flags: Any) -> None:
     if settings.devices and not settings.models:
         raise ConfigurationError("--device needs a MODEL to run; --worker alone brings none here")
     configure_logs("router", settings)
-    with needs_extra("all"):
-        from layaway.router import server
-
+    spare = context.ensure_object(SpareProcess)
     local, fetched = [], True
-    if settings.models:
-        local = [LocalDevice(**device) for device in find_devices(settings.devices)]
-        fetched = _fetch_models(settings)
+    # Other processes do the listing and the fetching, so the router is imported meanwhile.
+    with needs_extra("all"), without_collections(), ThreadPoolExecutor(1) as thread:
+        importing = thread.submit(import_module, "layaway.router.server")
+        if settings.models:
+            local = [LocalDevice(**device) for device in find_devices(settings.devices)]
+            fetched = _fetch_models(settings)
+        else:
+            spare.discard()
+        importing.result()
+    from layaway.router import server
+
     has_a_model = fetched or bool(settings.workers or settings.upstreams)
-    server.serve(settings, local, has_a_model=has_a_model, source=source)
+    server.serve(settings, local, has_a_model=has_a_model, source=source, spare=spare)
 
 
 @with_settings(MODELS, STATE, NAME, SERVER, SECURITY)
@@ -82,7 +92,7 @@ def worker(models: Models = None, **flags: Any) -> None:
     if not (settings.models or settings.upstreams):
         raise ConfigurationError(f"name a model to run, as in: layaway worker {DEFAULT_MODEL}")
     configure_logs("worker", settings)
-    with needs_extra("worker"):
+    with needs_extra("worker"), without_collections():
         from layaway.worker import server
     server.serve(settings, source=_reloadable(lambda: read_settings(flags, models)))
 
@@ -115,7 +125,7 @@ def router(**flags: Any) -> None:
     """Route requests among workers that are already running."""
     settings = read_settings(flags)
     configure_logs("router", settings)
-    with needs_extra("router"):
+    with needs_extra("router"), without_collections():
         from layaway.router import server
     server.serve(settings, source=_reloadable(lambda: read_settings(flags)))
 
@@ -127,7 +137,7 @@ def scorer(context: typer.Context, **flags: Any) -> None:
         return
     settings = read_settings(flags)
     configure_logs("scorer", settings)
-    with needs_extra("scorer"):
+    with needs_extra("scorer"), without_collections():
         from layaway.scorer import server
     server.serve(settings, source=_reloadable(lambda: read_settings(flags)))
 

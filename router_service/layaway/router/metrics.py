@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 
-import httpx2
 from prometheus_client import REGISTRY, Counter, Gauge, Histogram, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.parser import text_string_to_metric_families
@@ -98,9 +97,7 @@ async def exposition(children: Mapping[str, str], keys: Sequence[KeyUsage] = ())
     merged.add([*REGISTRY.collect(), *key_families(keys)], {})
     if not children:
         return generate_latest(merged)
-    # The children speak plain HTTP on loopback: no proxy, and no certificates to load.
-    async with httpx2.AsyncClient(trust_env=False, verify=False, timeout=_SCRAPE_TIMEOUT) as client:
-        scraped = await asyncio.gather(*(_scrape(client, url) for url in children.values()))
+    scraped = await asyncio.gather(*map(_scrape, children.values()))
     for child, families in zip(children, scraped, strict=True):
         merged.add(families, {"child": child})
     return generate_latest(merged)
@@ -123,8 +120,13 @@ class _Merged(Collector):
         return self._families.values()
 
 
-async def _scrape(client: httpx2.AsyncClient, url: str) -> Iterable[Metric]:
+async def _scrape(url: str) -> Iterable[Metric]:
+    import httpx2  # Nothing else in the router needs it, and it is slow to import.
+
+    # The children speak plain HTTP on loopback: no proxy, and no certificates to load.
+    client = httpx2.AsyncClient(trust_env=False, verify=False, timeout=_SCRAPE_TIMEOUT)
     with suppress(httpx2.HTTPError):
-        response = (await client.get(url)).raise_for_status()
+        async with client:
+            response = (await client.get(url)).raise_for_status()
         return list(text_string_to_metric_families(response.text))
     return ()

@@ -5,6 +5,7 @@ import logging
 from collections import Counter
 from collections.abc import Collection, Sequence
 from copy import copy
+from functools import partial
 from random import Random
 from time import monotonic
 
@@ -25,6 +26,7 @@ from layaway.router.fleet.registry import Fleet
 from layaway.router.fleet.scorer import LocalScorer, RemoteScorer, ScorerHandle
 from layaway.router.fleet.scorer_client import ScorerClient
 from layaway.router.fleet.settings_checks import check_devices_run, check_router, check_serve
+from layaway.router.fleet.spawning import SpareProcess
 from layaway.router.fleet.supervisor import Supervisor
 from layaway.router.fleet.worker import Health
 from layaway.router.joining.membership import Membership
@@ -56,11 +58,11 @@ def serve(
     on_listening: server.OnListening | None = None,
     has_a_model: bool = True,
     source: SettingsSource | None = None,
+    spare: SpareProcess | None = None,
 ) -> None:
     """With `local` it is `layaway serve`, which runs those devices' workers and the scorer."""
-    server.run(
-        lambda: Router(settings, local, has_a_model=has_a_model), settings, on_listening, source
-    )
+    router = partial(Router, settings, local, has_a_model=has_a_model, spare=spare)
+    server.run(router, settings, on_listening, source)
 
 
 class Router(Service):
@@ -80,6 +82,7 @@ class Router(Service):
         local: Sequence[LocalDevice] | None = None,
         resolver: Resolver = system_resolver,
         has_a_model: bool = True,
+        spare: SpareProcess | None = None,
     ) -> None:
         self._local = local
         folder = claim_state_dir(settings, _STATE_FOLDER) / _STATE_FOLDER if local else None
@@ -93,7 +96,7 @@ class Router(Service):
 
         models = settings.models.values()
         devices = [each for each in local or () if any(m.runs_on(each.name) for m in models)]
-        self._supervisor = Supervisor(settings, devices)
+        self._supervisor = Supervisor(settings, devices, spare)
         upstreams = () if local is None else settings.upstreams
         self._fleet = fleet = Fleet(settings, devices, self._supervisor, resolver, upstreams)
         self._scorer: ScorerHandle | None = None

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib.util import find_spec, module_from_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -166,7 +167,14 @@ def _free_in_cgroup(cgroup: Path) -> int:
     return sys.maxsize
 
 
+def _skip_high_level_binding() -> None:
+    """The package's `__init__` imports numpy and much else, which would triple a listing's time."""
+    if spec := find_spec("llama_cpp"):
+        sys.modules[spec.name] = module_from_spec(spec)
+
+
 def _main(specs: Sequence[str]) -> None:
+    _skip_high_level_binding()
     try:
         devices = [find_device(spec) for spec in specs] or list_devices()
     except ConfigurationError as error:

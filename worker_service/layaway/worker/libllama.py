@@ -10,15 +10,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import llama_cpp
+import llama_cpp.llama_cpp
 
 from layaway.shared.errors import FailedPrecondition
 
 log = logging.getLogger(__name__)
 
-lib: Any = llama_cpp
-"""The binding. Its type annotations are too loose to check, so it is `Any`."""
-_native: Any = llama_cpp.llama_cpp._lib
+lib: Any = llama_cpp.llama_cpp
+"""The low-level binding. Its type annotations are too loose to check, so it is `Any`."""
+_native: Any = lib._lib
 """libllama, through which the symbols of the ggml that it was linked with are found too."""
 
 _ERROR = 4
@@ -85,6 +85,10 @@ def start() -> None:
         # A portable build links no backend, and ggml wouldn't look for them beside libllama.
         _native.ggml_backend_load_all_from_path(bytes(Path(_native._name).parent))
     lib.llama_backend_init()
+
+
+def binding_version() -> str:
+    return llama_cpp.__version__
 
 
 def take_errors() -> str:

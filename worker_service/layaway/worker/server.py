@@ -1,13 +1,19 @@
 """Starts a worker."""
 
-import os
+from importlib import import_module
 
 from layaway.shared.errors import ConfigurationError
 from layaway.shared.runtime.server import OnListening, run
 from layaway.shared.settings import Settings
 from layaway.shared.settings.source import SettingsSource
 from layaway.worker.devices import default_spec, find_device
-from layaway.worker.threads import prepare_threads
+from layaway.worker.threads import limit_library_threads, prepare_threads
+
+
+def import_ahead(upstream: bool) -> None:
+    """Imports all that doesn't depend on the settings, which is nearly all but llama.cpp."""
+    limit_library_threads()
+    import_module("layaway.worker.upstream.service" if upstream else "layaway.worker.api.service")
 
 
 def serve(
@@ -40,7 +46,7 @@ def _serve_upstream(
         raise ConfigurationError(
             "a worker has one --upstream or one --device; use `layaway serve` for several"
         )
-    os.environ["OPENBLAS_NUM_THREADS"] = os.environ["RAYON_NUM_THREADS"] = "1"
+    limit_library_threads()
 
     from layaway.worker.upstream.service import AdapterService
 

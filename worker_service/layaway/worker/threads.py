@@ -12,9 +12,14 @@ from layaway.worker.native.build import installed_build
 _BINDING = {"OMP_PROC_BIND": "true", "OMP_PLACES": "cores"}
 
 
-def prepare_threads(settings: Settings) -> None:
-    """Native libraries read these settings as they load, so they are imported after this."""
+def limit_library_threads() -> None:
+    """numpy and llguidance would take every core. They are imported after this."""
     os.environ["OPENBLAS_NUM_THREADS"] = os.environ["RAYON_NUM_THREADS"] = "1"
+
+
+def prepare_threads(settings: Settings) -> None:
+    """Native libraries read these settings as they load, so llama.cpp is imported after this."""
+    limit_library_threads()
     if settings.share_cores:
         os.environ["OMP_WAIT_POLICY"] = "passive"
     if not hasattr(os, "sched_setaffinity"):

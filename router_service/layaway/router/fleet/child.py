@@ -5,8 +5,6 @@ import json
 import re
 import secrets
 import signal
-import subprocess
-import sys
 from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
 from typing import Any
@@ -14,6 +12,7 @@ from typing import Any
 import psutil
 
 from layaway.router.fleet.link import Link
+from layaway.router.fleet.spawning import SpareProcess, spawn
 from layaway.shared.errors import FailedPrecondition, Unavailable
 from layaway.shared.runtime.channels import error_from_code
 from layaway.shared.settings import Settings
@@ -40,22 +39,19 @@ class Child:
     """One run of a service, reachable only by this router. `stop` must follow, whatever happens."""
 
     def __init__(
-        self, module: str, settings: Settings, *arguments: str, access: Mapping[str, Any] = {}
+        self,
+        module: str,
+        settings: Settings,
+        *arguments: str,
+        access: Mapping[str, Any] = {},
+        spare: SpareProcess | None = None,
     ) -> None:
         """`access` has the settings that open it to another machine instead."""
         self._key = secrets.token_urlsafe(32)
         self.settings = settings.model_copy(update={**_PRIVATE, "service_key": self._key, **access})
         self.metrics_url: str | None = None
-        # Popen, and not the event loop, which would run gRPC's fork handlers and can hang in them.
-        # A session of its own keeps Ctrl-C from the child until the router's calls have ended.
         try:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", module, *arguments],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                bufsize=0,
-                start_new_session=True,
-            )
+            self._process = (spare and spare.take()) or spawn(module, *arguments)
         except OSError as error:
             raise Unavailable(f"its process can't be created: {error.strerror}") from None
 

@@ -1,11 +1,13 @@
 """Owns the child processes of `layaway serve`, and shares this machine's cores among them."""
 
+import asyncio
 from collections.abc import Mapping, Sequence
 from time import monotonic
 from typing import Any
 
 from layaway.router.fleet.child import Child
 from layaway.router.fleet.devices import LocalDevice, laya_threads, share_cores
+from layaway.router.fleet.spawning import WORKER, SpareProcess
 from layaway.shared.cores import compute_cores, core_budget
 from layaway.shared.settings import Settings
 from layaway.shared.settings.upstream import UpstreamSettings
@@ -13,14 +15,22 @@ from layaway.shared.state_folders import claim_state_dir
 
 SCORER = "scorer"
 
+_SPARE_SECONDS = 60
+"""How long the spare process waits to become the first worker. Then its memory is freed."""
+
 
 class Supervisor:
     """A child is known by its device's or its upstream's name, or as `SCORER`."""
 
-    def __init__(self, settings: Settings, devices: Sequence[LocalDevice]) -> None:
+    def __init__(
+        self, settings: Settings, devices: Sequence[LocalDevice], spare: SpareProcess | None = None
+    ) -> None:
         self.laya_loaded_at: float | None = None
         self.settings = settings
         self._children: dict[str, Child] = {}
+        self._spare = spare
+        if spare:
+            asyncio.get_running_loop().call_later(_SPARE_SECONDS, spare.discard)
         # Claimed here, because a worker that is stopped for being idle must keep its folder.
         self._state_dirs = {each.name: claim_state_dir(settings, each.name) for each in devices}
         self._gpus = {each.name for each in devices if each.kind != "cpu"}
@@ -47,15 +57,16 @@ class Supervisor:
             "preload": False,
             "state_dir": self._state_dirs[device],
         }
-        return self._start(device, "layaway.worker", own, access)
+        return self._keep(device, Child(WORKER, self._with(own), access=access, spare=self._spare))
 
     def start_adapter(self, upstream: UpstreamSettings) -> Child:
         own = {"upstreams": [upstream], "devices": [], "name": upstream.name}
-        return self._start(upstream.name, "layaway.worker", own)
+        return self._keep(upstream.name, Child(WORKER, self._with(own), "--upstream"))
 
     def start_scorer(self) -> Child:
         threads = self.settings.laya_threads or self._laya_threads
-        return self._start(SCORER, "layaway.scorer", {"share_cores": True, "laya_threads": threads})
+        own = {"share_cores": True, "laya_threads": threads}
+        return self._keep(SCORER, Child("layaway.scorer", self._with(own)))
 
     def is_alive(self, name: str) -> bool:
         return name in self._children and self._children[name].alive
@@ -73,8 +84,9 @@ class Supervisor:
         """Spinning is fixed when a worker starts, so such a worker needs a restart."""
         return bool(self.laya_loaded_at) and not self._children[device].settings.share_cores
 
-    def _start(
-        self, name: str, module: str, own: dict[str, Any], access: Mapping[str, Any] = {}
-    ) -> Child:
-        self._children[name] = Child(module, self.settings.model_copy(update=own), access=access)
-        return self._children[name]
+    def _with(self, own: Mapping[str, Any]) -> Settings:
+        return self.settings.model_copy(update=own)
+
+    def _keep(self, name: str, child: Child) -> Child:
+        self._children[name] = child
+        return child

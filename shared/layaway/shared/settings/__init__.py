@@ -1,5 +1,7 @@
 """Every service reads the same settings, so one file can describe a whole deployment."""
 
+from pydantic import ConfigDict
+
 from layaway.shared.errors import ConfigurationError
 from layaway.shared.questions import CLASS_DESCRIPTIONS, LONG_DOC
 from layaway.shared.settings.router import RouterSettings
@@ -10,6 +12,8 @@ from layaway.shared.settings.worker import WorkerSettings
 
 class Settings(ServerSettings, WorkerSettings, RouterSettings, ScorerSettings):
     """All the groups, as one flat table."""
+
+    model_config = ConfigDict(defer_build=False)
 
     def check_rule_classes(self) -> None:
         """Refuses a rule with an unknown class. Skip it for a remote scorer, which has its own."""

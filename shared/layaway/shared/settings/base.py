@@ -15,6 +15,8 @@ class Group(BaseModel):
         validate_by_name=True,
         allow_inf_nan=False,
         hide_input_in_errors=True,
+        # `Settings` builds one validator for all the groups, so few need one of their own.
+        defer_build=True,
     )
 
 

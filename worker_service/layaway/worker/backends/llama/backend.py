@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -80,9 +81,7 @@ class LlamaBackend:
     def load(self) -> Vocabulary:
         if self._offloaded is None:
             self._map()
-        if self._vocabulary is None:
-            self._vocabulary = LlamaVocabulary(self._file.path)
-        return self._vocabulary
+        return self._read_vocabulary()
 
     def activate(self, memory: int) -> Context:
         settings, device = self._settings, self._device
@@ -90,7 +89,23 @@ class LlamaBackend:
             raise FailedPrecondition(
                 f"{self._file.path} has changed since it was loaded; unload it"
             )
-        plan, retries = self._plan(memory), _MAX_RETRIES
+        with ThreadPoolExecutor(1) as thread:
+            # `load` comes next, and finds this done. If it fails here, it is raised there.
+            thread.submit(self._read_vocabulary)
+            return self._fit_and_open(memory)
+
+    def unload(self) -> None:
+        if self._mapped:
+            self._mapped.close()
+        self._mapped = self._vocabulary = None
+
+    def _read_vocabulary(self) -> LlamaVocabulary:
+        if self._vocabulary is None:
+            self._vocabulary = LlamaVocabulary(self._file.path)
+        return self._vocabulary
+
+    def _fit_and_open(self, memory: int) -> Context:
+        device, plan, retries = self._device, self._plan(memory), _MAX_RETRIES
         if plan is None:
             raise FailedPrecondition(
                 f"no layer fits on {device.name}: it has "
@@ -106,11 +121,6 @@ class LlamaBackend:
                     raise
                 log.warning("trying again in %s: %s", human_size(smaller.device_bytes), error)
                 plan, retries = smaller, retries - 1
-
-    def unload(self) -> None:
-        if self._mapped:
-            self._mapped.close()
-        self._mapped = self._vocabulary = None
 
     def _map(self) -> Weights:
         if self._mapped is None:
@@ -228,7 +238,7 @@ class LlamaBackend:
             batch=batch,
             outputs=outputs,
             state_format=(
-                f"llama-cpp-python={lib.__version__} k={settings.kv_type_k} "
+                f"llama-cpp-python={libllama.binding_version()} k={settings.kv_type_k} "
                 f"v={settings.kv_type_v} flash_attention={flash_layout} unified"
             ),
             device_bytes=0,

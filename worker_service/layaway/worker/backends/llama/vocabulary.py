@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
-from itertools import pairwise
+from itertools import compress, pairwise, repeat
 from pathlib import Path
 
 from layaway.shared.errors import FailedPrecondition, InvalidArgument
@@ -57,8 +57,7 @@ class LlamaVocabulary:
 
     @cached_property
     def end_tokens(self) -> frozenset[int]:
-        is_end, handle = lib.llama_vocab_is_eog, self._handle
-        return frozenset(token for token in range(self.size) if is_end(handle, token))
+        return frozenset(compress(range(self.size), self._for_each_token(lib.llama_vocab_is_eog)))
 
     @cached_property
     def control_tokens(self) -> frozenset[int]:
@@ -136,8 +135,16 @@ class LlamaVocabulary:
         return PairTokens(opening, self.tokenize(document_line + document), closing)
 
     def _tokens_with(self, attributes: int) -> frozenset[int]:
-        kind, handle = lib.llama_vocab_get_attr, self._handle
-        return frozenset(token for token in range(self.size) if kind(handle, token) & attributes)
+        return frozenset(token for token, its in self._unusual_tokens.items() if its & attributes)
+
+    @cached_property
+    def _unusual_tokens(self) -> dict[int, int]:
+        """The attributes of each token that isn't an ordinary one."""
+        normal, found = lib.LLAMA_TOKEN_ATTR_NORMAL, self._for_each_token(lib.llama_vocab_get_attr)
+        return {token: attributes for token, attributes in enumerate(found) if attributes != normal}
+
+    def _for_each_token(self, ask: Callable[[int, int], int]) -> Iterator[int]:
+        return map(ask, repeat(self._handle), range(self.size))
 
     def _template(self, name: bytes | None) -> str | None:
         template = lib.llama_model_chat_template(self.file.handle, name)
