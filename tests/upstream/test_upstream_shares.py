@@ -49,7 +49,7 @@ async def test_a_request_is_reported_with_its_share_without_waiting_for_a_heartb
     with StandIn() as stand_in:
         adapter = adapters.Adapter(Settings(upstream=[{"url": stand_in.url}]))
         await adapter.catalogue.check()
-        await adapter.catalogue.connection.close()
+        adapter.catalogue.connection.close()
     current_caller.set(Caller(share="ann"))
     async with aclosing(adapter.watch()) as statuses, asyncio.timeout(60):
         await anext(statuses)

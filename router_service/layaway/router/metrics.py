@@ -9,6 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
+from layaway.shared.runtime.http_client import HttpClient, HttpError
 from layaway.shared.runtime.service import SECONDS_BUCKETS
 from layaway.v1.router_pb2 import KeyUsage
 
@@ -121,12 +122,12 @@ class _Merged(Collector):
 
 
 async def _scrape(url: str) -> Iterable[Metric]:
-    import httpx2  # Nothing else in the router needs it, and it is slow to import.
-
-    # The children speak plain HTTP on loopback: no proxy, and no certificates to load.
-    client = httpx2.AsyncClient(trust_env=False, verify=False, timeout=_SCRAPE_TIMEOUT)
-    with suppress(httpx2.HTTPError):
-        async with client:
-            response = (await client.get(url)).raise_for_status()
-        return list(text_string_to_metric_families(response.text))
+    with suppress(HttpError, TimeoutError):
+        async with (
+            asyncio.timeout(_SCRAPE_TIMEOUT),
+            HttpClient(url).request(url, keep_alive=False) as response,
+        ):
+            body = b"".join([part async for part in response])
+        if response.status == 200:
+            return list(text_string_to_metric_families(body.decode()))
     return ()

@@ -5,11 +5,8 @@ import os
 import ssl
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import aclosing, asynccontextmanager, contextmanager
-from functools import lru_cache
 from time import monotonic
 from typing import Any
-
-import httpx2
 
 from layaway.shared import limits
 from layaway.shared.errors import (
@@ -20,18 +17,16 @@ from layaway.shared.errors import (
     Unavailable,
     Unimplemented,
 )
+from layaway.shared.runtime.http_client import HttpClient, HttpError, Response, Unreachable
 from layaway.shared.runtime.offload import offload_if_large
 from layaway.shared.settings.upstream import UpstreamSettings
 
 Json = dict[str, Any]
 
-_TIMEOUT = {"connect": 5}
-# Servers close an idle connection after 5 s, and a request that races with that would be lost.
-_IDLE_SECONDS = 4
 _QUOTED_CHARACTERS = 300
 _MALFORMED = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
 
-_parsed_url = lru_cache(64)(httpx2.URL)
+_json_text = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
 
 
 class Refusal(Unimplemented):
@@ -44,8 +39,6 @@ class Refusal(Unimplemented):
 
 
 class Connection:
-    """A bare transport, so it knows no redirects, cookies or proxies, and is quicker for it."""
-
     def __init__(self, settings: UpstreamSettings) -> None:
         self.name = settings.name
         self.api = settings.base_url
@@ -54,14 +47,13 @@ class Connection:
         self.heard_at = 0.0
         """When a reply last sent anything."""
         self._key = _key(settings)
-        self._headers = {"accept-encoding": "identity", "user-agent": "layaway"}
+        headers = {"accept-encoding": "identity", "user-agent": "layaway"}
         if self._key:
-            self._headers["authorization"] = f"Bearer {self._key}"
-        pool = httpx2.Limits(max_connections=None, keepalive_expiry=_IDLE_SECONDS)
-        self._transport = httpx2.AsyncHTTPTransport(verify=_tls(settings), limits=pool)
+            headers["authorization"] = f"Bearer {self._key}"
+        self._client = HttpClient(self.api, headers, _tls(settings))
 
-    async def close(self) -> None:
-        await self._transport.aclose()
+    def close(self) -> None:
+        self._client.close()
 
     async def ask(self, url: str, body: Json | None = None) -> Json:
         """A GET, or with a body a POST."""
@@ -83,19 +75,24 @@ class Connection:
     async def events(self, url: str, body: Json, keep_alive: bool) -> AsyncGenerator[Json, None]:
         """Server-sent events."""
         async with self._open(url, body, keep_alive) as response:
-            async for event in httpx2.EventSource(response, limits.MESSAGE_BYTES):
-                if event.data and event.data != "[DONE]":
-                    yield self._event(event.data)
+            if not response.headers.get(b"content-type", b"").startswith(b"text/event-stream"):
+                raise self.failure("didn't answer with a stream of events")
+            data = bytearray()
+            async with aclosing(self._lines(response)) as lines:
+                async for line in lines:
+                    if line.startswith(b"data:"):
+                        data += line.removeprefix(b"data:") + b"\n"
+                        self._check_size("an event", data, limits.MESSAGE_BYTES)
+                    elif not line:
+                        text, data = data.strip().decode(errors="replace"), bytearray()
+                        if text not in ("", "[DONE]"):
+                            yield self._event(text)
 
     async def lines(self, url: str, body: Json) -> AsyncGenerator[Json, None]:
         """One JSON object on each line."""
-        async with self._open(url, body) as response:
-            unended = b""
-            async for data in response.aiter_raw():
-                *lines, unended = (unended + data).split(b"\n")
-                if len(unended) > limits.MESSAGE_BYTES:
-                    raise self.failure(f"sent a line of over {limits.MESSAGE_BYTES} bytes")
-                for line in filter(bytes.strip, lines):
+        async with self._open(url, body) as response, aclosing(self._lines(response)) as lines:
+            async for line in lines:
+                if line.strip():
                     yield self._event(line)
 
     @contextmanager
@@ -112,39 +109,41 @@ class Connection:
     @asynccontextmanager
     async def _open(
         self, url: str, body: Json | None, keep_alive: bool = True
-    ) -> AsyncIterator[httpx2.Response]:
+    ) -> AsyncIterator[Response]:
         """Leaving early closes the connection, which is how an upstream learns of a cancel."""
+        sent = None if body is None else _json_text(body).encode()
         try:
-            method = "GET" if body is None else "POST"
-            headers = self._headers if keep_alive else self._headers | {"connection": "close"}
-            request = httpx2.Request(
-                method,
-                _parsed_url(url),
-                headers=headers,
-                json=body,
-                extensions={"timeout": _TIMEOUT},
-            )
-            async with aclosing(await self._transport.handle_async_request(request)) as response:
-                response.request = request
-                if not response.is_success:
+            async with self._client.request(url, sent, keep_alive) as response:
+                if response.status >= 300:
                     data = await self._read(response, limits.MESSAGE_BYTES)
-                    raise self._error(response.status_code, _error_of(data))
+                    raise self._error(response.status, _error_of(data))
                 yield response
-        except (httpx2.HTTPError, httpx2.InvalidURL, ssl.SSLError) as error:
-            cause = self._quote(str(error) or type(error).__name__)
-            connected = not isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout)
-            what = "broke off its answer" if connected else "can't be reached"
-            raise self.failure(f"{what}: {cause}") from None
+        except HttpError as error:
+            what = "can't be reached" if isinstance(error, Unreachable) else "broke off its answer"
+            raise self.failure(f"{what}: {self._quote(error)}") from None
 
-    async def _read(self, response: httpx2.Response, limit: int) -> bytearray:
+    async def _read(self, response: Response, limit: int) -> bytearray:
         body = bytearray()
-        async for data in response.aiter_raw():
+        async for data in response:
             body += data
-            if len(body) > limit:
-                raise self.failure(f"sent an answer of over {limit} bytes")
+            self._check_size("an answer", body, limit)
         return body
 
-    def _event(self, data: str | bytes) -> Json:
+    async def _lines(self, response: Response) -> AsyncGenerator[bytearray, None]:
+        unended = bytearray()
+        async for data in response:
+            unended += data
+            if b"\n" in data:
+                *lines, unended = unended.split(b"\n")
+                for line in lines:
+                    yield line.removesuffix(b"\r")
+            self._check_size("a line", unended, limits.MESSAGE_BYTES)
+
+    def _check_size(self, what: str, data: bytearray, limit: int) -> None:
+        if len(data) > limit:
+            raise self.failure(f"sent {what} of over {limit} bytes")
+
+    def _event(self, data: str | bytearray) -> Json:
         event: Json = json.loads(data)
         if event.get("error"):
             raise self.failure(f"failed: {self._quote(_error_of(data)['message'])}")
@@ -170,7 +169,7 @@ class Connection:
         return "".join(each if each.isprintable() else " " for each in hidden[:_QUOTED_CHARACTERS])
 
 
-def _error_of(data: str | bytes | bytearray) -> Json:
+def _error_of(data: str | bytearray) -> Json:
     """OpenAI's error object. Ollama gives only the message, and a proxy may give a web page."""
     try:
         error = json.loads(data)["error"]

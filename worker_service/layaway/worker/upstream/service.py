@@ -43,7 +43,7 @@ class AdapterService(Service):
     async def close(self) -> None:
         if self._following:
             self._following.cancel()
-        await self._adapter.catalogue.connection.close()
+        self._adapter.catalogue.connection.close()
 
 
 class AdapterServicer:
