@@ -178,7 +178,7 @@ def test_a_failed_activation_is_tried_again_smaller(activate, smol, monkeypatch)
     def load_on_a_full_card(path, params):
         if params.no_alloc or params.n_gpu_layers <= 25:
             return load(path, params)
-        libllama._errors.append("error loading model: unable to allocate GPU0 buffer")
+        libllama._errors.lines.append("error loading model: unable to allocate GPU0 buffer")
         return None
 
     monkeypatch.setattr(lib, "llama_model_load_from_file", load_on_a_full_card)

@@ -131,7 +131,9 @@ def test_only_a_failed_allocation_is_tried_again_smaller(tiny_llama, monkeypatch
 
     def create_if_small(model, params):
         tried.append(params.n_ctx)
-        return create(model, params) if params.n_ctx < 7000 else libllama._errors.append(reason)
+        return (
+            create(model, params) if params.n_ctx < 7000 else libllama._errors.lines.append(reason)
+        )
 
     monkeypatch.setattr(libllama, "reports_memory", lambda: False)
     monkeypatch.setattr(lib, "llama_init_from_model", create_if_small)

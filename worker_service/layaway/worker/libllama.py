@@ -5,6 +5,7 @@ import functools
 import logging
 import os
 import re
+import threading
 from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,7 +25,16 @@ _native: Any = lib._lib
 _ERROR = 4
 _KINDS = {0: "cpu", 1: "gpu", 2: "igpu"}
 _NO_MEMORY = re.compile(r"(failed|unable) to allocate|out ?of ?\w*memory|bad_alloc", re.IGNORECASE)
-_errors: deque[str] = deque(maxlen=3)
+
+
+class _Errors(threading.local):
+    """The last errors logged by each thread, since several may be loading at once."""
+
+    def __init__(self) -> None:
+        self.lines: deque[str] = deque(maxlen=3)
+
+
+_errors = _Errors()
 
 
 class AllocationFailed(FailedPrecondition):
@@ -68,10 +78,12 @@ class _Properties(ctypes.Structure):
 
 
 def _record(level: int, text: bytes, _: object) -> None:
-    line = text.decode(errors="replace").strip()
-    if level == _ERROR:
-        _errors.append(line)
-    log.debug("%s", line)
+    # A load logs thousands of lines.
+    if level == _ERROR or log.isEnabledFor(logging.DEBUG):
+        line = text.decode(errors="replace").strip()
+        log.debug("%s", line)
+        if level == _ERROR:
+            _errors.lines.append(line)
 
 
 log_callback = lib.llama_log_callback(_record)
@@ -93,8 +105,8 @@ def binding_version() -> str:
 
 def take_errors() -> str:
     """Returns and clears llama.cpp's last logged errors, its only account of why a call failed."""
-    text = "; ".join(_errors)
-    _errors.clear()
+    text = "; ".join(_errors.lines)
+    _errors.lines.clear()
     return text or "it gave no reason"
 
 

@@ -1,6 +1,7 @@
 """A GGUF model's lifecycle on one device."""
 
 import logging
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -66,6 +67,7 @@ class LlamaBackend:
         self._described: tuple[ModelFile, ModelFile | None] | None = None
         self._vocabulary: LlamaVocabulary | None = None
         self._mapped: Weights | None = None
+        self._mapping = threading.Lock()
         self._offloaded: Weights | None = None
 
     def inspect(self) -> Facts:
@@ -90,14 +92,20 @@ class LlamaBackend:
                 f"{self._file.path} has changed since it was loaded; unload it"
             )
         with ThreadPoolExecutor(1) as thread:
-            # `load` comes next, and finds this done. If it fails here, it is raised there.
-            thread.submit(self._read_vocabulary)
+            thread.submit(self._load_ahead)
             return self._fit_and_open(memory)
 
     def unload(self) -> None:
         if self._mapped:
             self._mapped.close()
         self._mapped = self._vocabulary = None
+
+    def _load_ahead(self) -> None:
+        """Runs beside the fitting. What fails here is tried again, and raised, where needed."""
+        if self._device.is_cpu:
+            self._map()
+        vocabulary = self._read_vocabulary()
+        _ = vocabulary.end_tokens, vocabulary.control_tokens
 
     def _read_vocabulary(self) -> LlamaVocabulary:
         if self._vocabulary is None:
@@ -123,11 +131,12 @@ class LlamaBackend:
                 plan, retries = smaller, retries - 1
 
     def _map(self) -> Weights:
-        if self._mapped is None:
-            # A GPU's worker never computes with these, so it has no use for a repacked copy.
-            repack = self._device.is_cpu
-            self._mapped = Weights(self._file.path, mlock=self._settings.mlock, repack=repack)
-        return self._mapped
+        with self._mapping:
+            if self._mapped is None:
+                # A GPU's worker never computes with these, so it has no use for a repacked copy.
+                repack = self._device.is_cpu
+                self._mapped = Weights(self._file.path, mlock=self._settings.mlock, repack=repack)
+            return self._mapped
 
     def _leave_device(self) -> None:
         if self._offloaded:
@@ -144,9 +153,10 @@ class LlamaBackend:
         try:
             return fitter.plan(memory)
         except FailedPrecondition:
-            if not (self._device.is_cpu and self._mapped):
+            if not self._device.is_cpu:
                 raise
             # The CPU runs what it has mapped, even if a later part of the file has gone since.
+            self._map()
             return replace(fitter, predict=self._estimate).plan(memory)
         finally:
             self._dry_run.unload()
