@@ -95,14 +95,16 @@ async def test_an_idle_connection_is_closed(monkeypatch):
 
 
 async def test_events_are_read_however_their_bytes_are_split():
-    stream = ': hi\r\n\r\nid: 1\r\ndata: {"a":\r\ndata:"é"}\r\n\r\ndata: {}\n\ndata: [DONE]\n\n'
+    stream = (
+        ': hi\r\n\r\nid: 1\r\ndata: {"a":\r\ndata:"é"}\r\n\r\ndata: {"b":2}\n\ndata: [DONE]\n\n'
+    )
     for parts in ([stream.encode()], [bytes([each]) for each in stream.encode()]):
         async with answering(CHUNKED, chunks(*parts, b"")) as (connection, _):
-            assert await events(connection) == [{"a": "é"}, {}]
+            assert await events(connection) == [{}, {"a": "é"}, {"b": 2}]
 
 
 async def test_leaving_a_stream_closes_its_connection():
-    async with answering(CHUNKED, chunks(b"data: {}\n\n")) as (connection, seen):
+    async with answering(CHUNKED) as (connection, seen):
         async with aclosing(connection.events(connection.api, {}, keep_alive=True)) as stream:
             assert await anext(stream) == {}
         await seen.connections[0].wait()

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import ssl
+import threading
 from types import SimpleNamespace
 
 import grpc
@@ -369,3 +370,18 @@ def test_a_worker_stands_for_an_upstream_with_mutual_tls_and_a_key_from_a_variab
             secure.key = "rotated"
             outage = wait_until(lambda: worker.stub.GetInfo(worker_pb2.GetInfoRequest()).outage)
             assert "check its api_key" in outage and "secret" not in outage + worker.log
+
+
+def test_the_adapter_sends_its_headers_before_the_first_token(tmp_path):
+    with StandIn() as stand_in, Process(tmp_path, "worker", upstream=stand_in.url) as worker:
+        go_on = threading.Event()
+
+        def finish(handler):
+            go_on.wait()
+            handler.event({"choices": [{"delta": {"content": "a"}, "finish_reason": "stop"}]})
+
+        stand_in.faults = [after(0, finish)]
+        call = worker.stub.Generate(ask(), timeout=60)
+        call.initial_metadata()
+        go_on.set()
+        assert [event.WhichOneof("event") for event in call] == ["token", "result"]

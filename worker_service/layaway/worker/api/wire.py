@@ -84,7 +84,7 @@ def read_tools(tools: Sequence[pb.Tool]) -> tuple[Tool, ...]:
 
 def read_prompt_options(message: pb.GenerateRequest | pb.ApplyTemplateRequest) -> PromptOptions:
     limits.check_template_options(message)
-    kwargs = parse_json("template_kwargs", message.template_kwargs or "{}")
+    kwargs = parse_json("template_kwargs", text) if (text := message.template_kwargs) else {}
     if not isinstance(kwargs, dict):
         raise InvalidArgument("template_kwargs must be a JSON object")
     if name := first_reserved(kwargs):

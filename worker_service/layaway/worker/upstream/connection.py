@@ -73,10 +73,11 @@ class Connection:
         return True
 
     async def events(self, url: str, body: Json, keep_alive: bool) -> AsyncGenerator[Json, None]:
-        """Server-sent events."""
+        """Server-sent events, after an empty one that says that the request was accepted."""
         async with self._open(url, body, keep_alive) as response:
             if not response.headers.get(b"content-type", b"").startswith(b"text/event-stream"):
                 raise self.failure("didn't answer with a stream of events")
+            yield {}
             data = bytearray()
             async with aclosing(self._lines(response)) as lines:
                 async for line in lines:

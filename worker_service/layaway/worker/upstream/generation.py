@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 
 def generate(adapter: Adapter, message: pb.GenerateRequest) -> Events:
+    """The first event is empty if the upstream accepts the request before it has a token."""
     return events_of(lambda emit: _write(adapter, message, emit))
 
 
@@ -84,9 +85,11 @@ async def _relay(
         catalogue.exchange() as deadline,
         aclosing(catalogue.dialect.generate(reply.request)) as chunks,
     ):
+        is_first = True
         async for chunk in chunks:
-            if token := reply.add(chunk):
+            if (token := reply.add(chunk)) or is_first:
                 emit(pb.GenerateResponse(token=token))
+            is_first = False
             if reply.written > call.work.generated_tokens:
                 replica.note_progress(call, reply.written, bool(chunk.written or chunk.token.ids))
                 deadline.reschedule(clock() + adapter.upstream.timeout)

@@ -1,7 +1,8 @@
 """Which web pages may call the server."""
 
 import ipaddress
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
+from functools import lru_cache
 from urllib.parse import urlsplit
 
 from layaway.shared.errors import ConfigurationError, PermissionDenied
@@ -15,7 +16,7 @@ _LOCAL_NAMES = ("localhost", "host.docker.internal", "host.containers.internal")
 class Origins:
     def __init__(self, settings: ServerSettings) -> None:
         self._allowed = {_normalise(origin) for origin in settings.allowed_origins}
-        self._hosts = {*_LOCAL_NAMES, *(urlsplit(origin).hostname for origin in self._allowed)}
+        self._hosts = (*_LOCAL_NAMES, *(urlsplit(origin).hostname for origin in self._allowed))
         self._loopback = is_loopback(settings.host)
 
     def grants(self, origin: str) -> bool:
@@ -27,7 +28,7 @@ class Origins:
             return
         host, origin = headers.get("host", ""), headers.get("origin")
         # After DNS rebinding a stranger's page counts as same-origin; only Host gives it away.
-        if self._loopback and host and not self._is_ours(host, self._hosts):
+        if self._loopback and host and not _is_ours(host, self._hosts):
             raise PermissionDenied(
                 f"this server has no key, and doesn't answer to the name {host!r}; "
                 "use localhost, or start it with --api-key or --allow-origin"
@@ -43,16 +44,18 @@ class Origins:
         """Whether it is from no page, or from the server's own. `--allow-origin` plays no part."""
         host, origin = headers.get("host", ""), headers.get("origin")
         same_origin = origin is None or origin.lower().partition("://")[2] == host.lower()
-        return same_origin and self._is_ours(host, ("localhost",))
+        return same_origin and _is_ours(host, ("localhost",))
 
-    def _is_ours(self, host: str, names: Collection[str | None]) -> bool:
-        try:
-            name = (urlsplit(f"//{host}").hostname or "").removesuffix(".")
-            if name not in names and not name.endswith(".localhost"):
-                ipaddress.ip_address(name)
-        except ValueError:
-            return False
-        return True
+
+@lru_cache(16)
+def _is_ours(host: str, names: tuple[str | None, ...]) -> bool:
+    try:
+        name = (urlsplit(f"//{host}").hostname or "").removesuffix(".")
+        if name not in names and not name.endswith(".localhost"):
+            ipaddress.ip_address(name)
+    except ValueError:
+        return False
+    return True
 
 
 def _normalise(origin: str) -> str:
