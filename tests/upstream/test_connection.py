@@ -103,6 +103,12 @@ async def test_events_are_read_however_their_bytes_are_split():
             assert await events(connection) == [{}, {"a": "é"}, {"b": 2}]
 
 
+async def test_lines_are_read_however_their_bytes_are_split():
+    parts = chunks(b'{"a"', b':1}\n\n{"b":2}\r', b"\n", b"")
+    async with answering(CHUNKED, parts) as (connection, _):
+        assert [each async for each in connection.lines(connection.api, {})] == [{"a": 1}, {"b": 2}]
+
+
 async def test_leaving_a_stream_closes_its_connection():
     async with answering(CHUNKED) as (connection, seen):
         async with aclosing(connection.events(connection.api, {}, keep_alive=True)) as stream:
