@@ -1,104 +1,251 @@
-// The chat pane.
+// The chat pane. Each action changes the state, which is then shown and stored.
 
-import { call, events, onSignOut, onStatus } from "../api.js";
-import { element, pill, update } from "../dom.js";
-import { joined } from "../format.js";
+import { ApiError, onSignOut, onStatus } from "../api.js";
+import { element, update } from "../dom.js";
+import { Composer } from "./composer.js";
+import {
+  askAgain, askDraft, emptyChat, finish, interrupt, picturesOf, requestBody, runningReply,
+} from "./conversation.js";
+import { whyNoPictures } from "./models.js";
+import { failureNote, noteView } from "./notes.js";
+import { MAX_PICTURES, PICTURE_LIMITS, readPicture } from "./pictures.js";
+import { contextOf, followTimeline, streamReply } from "./reply.js";
+import { loadChat, saveChat } from "./storage.js";
+import { SystemPrompt } from "./system-prompt.js";
+import { Transcript } from "./transcript.js";
 
-const byId = (id) => document.getElementById(id);
-let messages = [];
-let running = null;
+const SAVE_DELAY_MS = 400;
+const UNSAVED = {
+  text: "The browser's storage is full, so a reload would lose the latest text. Copy what you need.",
+  pictures: "The browser's storage is full, so a reload would lose some pictures. The text is kept.",
+};
+const LOST = "The browser's storage was full, so the latest text from before the reload is missing.";
+const WITHDRAWN = "Your message is back in the box.";
 
-/** Follows new output, unless the reader has scrolled up. */
-function following(change) {
-  const view = byId("transcript");
-  const atEnd = view.scrollHeight - view.scrollTop - view.clientHeight < 40;
-  change();
-  if (atEnd) view.scrollTop = view.scrollHeight;
-}
-
-function routeView({ route, timings }) {
-  const facts = joined(
-    `${timings.predicted_n} tokens`,
-    timings.predicted_per_second && `${Math.round(timings.predicted_per_second)} tok/s`,
-    timings.cache_n && `${timings.cache_n} reused`,
-  );
-  return [pill(route.worker, "accent"), facts, element("p", route.reason)];
-}
-
-async function ask(content) {
-  const conversation = messages;
-  const question = { role: "user", content };
-  const reasoning = element("div.reasoning.muted");
-  const text = element("div.text");
-  const footer = element("footer.muted");
-  const turn = element("div.turn.assistant.writing", reasoning, text, footer);
-  byId("transcript").append(element("div.turn.user", element("div.text", content)), turn);
-  byId("transcript").scrollTop = byId("transcript").scrollHeight;
-
-  running = new AbortController();
-  byId("send").textContent = "Stop";
-  try {
-    const body = { model: byId("model").value, messages: [...conversation, question], stream: true };
-    const response = await call("v1/chat/completions", { body, signal: running.signal });
-    const worker = decodeURIComponent(response.headers.get("x-layaway-worker"));
-    following(() => footer.append(pill(worker, "accent")));
-    for await (const chunk of events(response)) {
-      following(() => {
-        reasoning.append(chunk.choices[0].delta.reasoning_content ?? "");
-        text.append(chunk.choices[0].delta.content ?? "");
-        if (chunk.route) footer.replaceChildren(...routeView(chunk));
-      });
-    }
-  } catch (error) {
-    const stopped = error.name === "AbortError";
-    following(() => footer.append(stopped ? "stopped" : element("p.error", error.message)));
-    if (!stopped && !text.textContent) byId("prompt").value ||= content;
-  }
-  if (text.textContent) conversation.push(question, { role: "assistant", content: text.textContent });
-  turn.classList.remove("writing");
-  running = null;
-  byId("send").textContent = "Send";
-}
-
-function clear() {
-  running?.abort();
-  messages = [];
-  byId("transcript").replaceChildren();
-}
-
-function showModels(status) {
-  const names = new Set(status.workers.flatMap((worker) => worker.models.map((model) => model.name)));
-  const option = (text, value) => element("option", { value, "data-key": value }, text);
-  update(byId("model"), option("Any model", ""), [...names].map((name) => option(name, name)));
-}
-
-/** Fills `pane`, a flex column whose height the page sets. */
 export function mountChat(pane) {
-  pane.append(
-    element("div", { id: "transcript", role: "log" }),
-    element("form", { id: "composer" },
-      element("textarea", { id: "prompt", rows: 2, placeholder: "Ask something", "aria-label": "Message" }),
-      element("div.row",
-        element("select", { id: "model", "aria-label": "Model" }),
-        element("button.quiet", { id: "clear", type: "button", onclick: clear }, "New chat"),
-        element("button", { id: "send" }, "Send"))));
-  onStatus(showModels);
-  onSignOut(clear);
+  new ChatPane(pane);
+}
 
-  byId("composer").addEventListener("submit", (event) => {
-    event.preventDefault();
-    const content = byId("prompt").value.trim();
-    if (running) {
-      running.abort();
-    } else if (content) {
-      byId("prompt").value = "";
-      ask(content);
+class ChatPane {
+  #chat;
+  #status = null;
+  #request = null;
+  /** A note above the message box, until the next message. It may have an `undo`. */
+  #notice = null;
+  #unsaved = "";
+  /** Files are read one after another, and a message waits for them. */
+  #attaching = Promise.resolve();
+  #frame = 0;
+  #saveTimer = 0;
+
+  #notices = element("div.notices", { role: "alert" });
+  #transcript = new Transcript(() => this.#retry());
+  #systemPrompt = new SystemPrompt((system) => this.#change({ system }));
+  #composer = new Composer({
+    write: (text) => this.#changeDraft({ text }),
+    choose: (choice) => this.#change(choice),
+    mayAttach: () => this.#takesPictures(),
+    attach: (files) => this.#attach(files),
+    detach: (id) => this.#changeDraft({ pictures: this.#chat.draft.pictures.filter((each) => each.id !== id) }),
+    send: () => this.#attaching.then(() => this.#send()),
+    stop: () => this.#interrupt("stopped"),
+  });
+
+  constructor(pane) {
+    const newChat = element("button.quiet.small", { type: "button", onclick: () => this.#startAnew() }, "New chat");
+    pane.append(
+      element("div.top", this.#systemPrompt.toggle, newChat), this.#systemPrompt.editor,
+      this.#transcript.element, this.#notices, this.#composer.element);
+    acceptDrops(pane, (files) => this.#attach(files));
+
+    const { chat, behind } = loadChat();
+    this.#chat = chat;
+    // A tab that crashed, or was duplicated, has stored a reply that still ran.
+    this.#interrupt("left");
+    this.#say(behind ? { tone: "busy", words: LOST } : null);
+
+    onStatus((status) => this.#follow(status));
+    onSignOut(() => this.#forget());
+    addEventListener("pagehide", () => {
+      this.#interrupt("left");
+      this.#save();
+    });
+  }
+
+  #change(changes) {
+    Object.assign(this.#chat, changes);
+    this.#show();
+  }
+
+  #changeDraft(changes) {
+    this.#change({ draft: { ...this.#chat.draft, ...changes } });
+  }
+
+  #say(notice) {
+    this.#notice = notice;
+    this.#show();
+  }
+
+  #follow(status) {
+    this.#status = status;
+    const reply = this.#chat.exchanges.at(-1)?.reply;
+    if (reply && !reply.ending) {
+      followTimeline(reply, status, this.#request.device);
+      this.#showReply();
+    } else if (reply?.ending === "length" && !reply.context) {
+      // A worker's first reply can end before the status has its model's context.
+      reply.context = contextOf(reply, status);
+      this.#showReply();
     }
-  });
+    this.#composer.showChoices(status, this.#chat);
+  }
 
-  byId("prompt").addEventListener("keydown", (event) => {
-    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-    event.preventDefault();
-    if (!running) byId("composer").requestSubmit();
-  });
+  #send() {
+    const { text, pictures } = this.#chat.draft;
+    if (text.trim() || pictures.some(({ url }) => url)) this.#ask(askDraft);
+  }
+
+  #retry() {
+    this.#ask(askAgain);
+    this.#composer.focus();
+  }
+
+  async #ask(addReply) {
+    const chat = this.#chat;
+    if (runningReply(chat)) return;
+    const hasPictures = picturesOf(chat).some(({ url }) => url);
+    if (hasPictures && !this.#takesPictures("This chat has pictures, so nothing was sent.")) return;
+    addReply(chat);
+    const reply = runningReply(chat);
+    this.#request = { device: chat.device, cancellation: new AbortController() };
+    const { signal } = this.#request.cancellation;
+    this.#say(null);
+    this.#transcript.follow();
+    try {
+      const reason = await streamReply(reply, requestBody(chat), signal, () => this.#showReply());
+      if (signal.aborted) return;
+      reply.context = contextOf(reply, this.#status);
+      finish(chat, reason);
+      this.#show();
+    } catch (error) {
+      if (signal.aborted) return;
+      this.#fail(reply, error);
+    }
+  }
+
+  #fail(reply, error) {
+    if (!(error instanceof ApiError)) reportError(error);
+    const note = (reply.failure = failureNote(error));
+    const result = this.#interrupt("failed");
+    if (result === "restored") this.#say(note);
+    if (result === "withdrawn") this.#say({ ...note, words: `${note.words} ${WITHDRAWN}` });
+  }
+
+  #interrupt(ending) {
+    if (!runningReply(this.#chat)) return null;
+    this.#request?.cancellation.abort();
+    const result = interrupt(this.#chat, ending);
+    this.#show();
+    return result;
+  }
+
+  #startAnew() {
+    this.#interrupt("stopped");
+    const { exchanges } = this.#chat;
+    this.#composer.focus();
+    if (!exchanges.length) return;
+    this.#chat.exchanges = [];
+    this.#say({ words: "The last chat was cleared.", undo: () => (this.#chat.exchanges = exchanges) });
+  }
+
+  #forget() {
+    this.#request?.cancellation.abort();
+    this.#chat = emptyChat();
+    this.#status = null;
+    this.#say(null);
+    this.#save();
+  }
+
+  /** Says why, if the chosen model doesn't. */
+  #takesPictures(detail = "") {
+    const words = whyNoPictures(this.#status, this.#chat);
+    if (words) this.#say({ tone: "bad", words, detail });
+    return !words;
+  }
+
+  #attach(files) {
+    if (!this.#takesPictures()) return;
+    const chat = this.#chat;
+    this.#attaching = this.#attaching.then(async () => {
+      const refusals = new Set();
+      for (const file of files) await addPicture(chat, file).catch(({ message }) => refusals.add(message));
+      // Someone else may have signed in meanwhile.
+      if (chat !== this.#chat) return;
+      this.#say(refusals.size ? { tone: "bad", words: [...refusals].join(" "), detail: PICTURE_LIMITS } : null);
+    });
+  }
+
+  #show() {
+    const chat = this.#chat;
+    this.#systemPrompt.show(chat.system);
+    this.#transcript.show(chat.exchanges);
+    this.#composer.showDraft(chat.draft, Boolean(runningReply(chat)));
+    this.#composer.showChoices(this.#status, chat);
+    this.#showNotices();
+    this.#saveSoon();
+  }
+
+  /** At most once a frame, however fast the tokens come. */
+  #showReply() {
+    this.#frame ||= requestAnimationFrame(() => {
+      this.#frame = 0;
+      this.#transcript.show(this.#chat.exchanges);
+    });
+    this.#saveSoon();
+  }
+
+  #showNotices() {
+    const notice = this.#notice;
+    const close = { type: "button", onclick: () => this.#closeNotice() };
+    const button = notice?.undo
+      ? element("button.quiet.small", close, "Undo")
+      : element("button.quiet.small.dismiss", { ...close, "aria-label": "Dismiss" }, "×");
+    update(this.#notices,
+      notice && noteView(notice, button),
+      this.#unsaved && noteView({ tone: "busy", words: UNSAVED[this.#unsaved] }));
+  }
+
+  #closeNotice() {
+    this.#notice.undo?.();
+    this.#say(null);
+    this.#composer.focus();
+  }
+
+  #saveSoon() {
+    this.#saveTimer ||= setTimeout(() => this.#save(), SAVE_DELAY_MS);
+  }
+
+  #save() {
+    clearTimeout(this.#saveTimer);
+    this.#saveTimer = 0;
+    this.#unsaved = saveChat(this.#chat);
+    this.#showNotices();
+  }
+}
+
+async function addPicture(chat, file) {
+  if (chat.draft.pictures.length >= MAX_PICTURES) throw new Error("The message has no room for more pictures.");
+  const picture = await readPicture(file);
+  chat.draft.pictures.push(picture);
+}
+
+function acceptDrops(pane, onFiles) {
+  for (const type of ["dragover", "dragleave", "drop"]) {
+    pane.addEventListener(type, (event) => {
+      if (!event.dataTransfer.types.includes("Files")) return;
+      event.preventDefault();
+      pane.classList.toggle("dropping", type === "dragover");
+      if (type === "drop") onFiles([...event.dataTransfer.files]);
+    });
+  }
 }
