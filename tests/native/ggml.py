@@ -6,7 +6,6 @@ from ctypes import c_float, c_int, c_int64, c_size_t, c_void_p
 
 import numpy as np
 from gguf import GGMLQuantizationType as Type
-from llama_cpp._ggml import libggml
 
 from layaway.worker.libllama import cpu_library
 
@@ -85,6 +84,6 @@ class _Graph:
 
 
 def _call(name, *arguments):
-    function = libggml[f"ggml_{name}"]
+    function = cpu_library()[f"ggml_{name}"]
     function.restype = c_void_p
     return c_void_p(function(*arguments))
