@@ -93,7 +93,7 @@ def test_a_pool_with_no_room_for_its_copy_is_emptied_and_the_reply_goes_on(tmp_p
 def test_a_preempted_reply_gives_back_its_room_in_the_draft_model(tmp_path):
     drafts = BACKEND.activate(0)
     speculator = Speculator(1, DraftModel(drafts, CONTEXT, clock=float))
-    speculator.costs.seconds = lambda tokens: 1
+    speculator.costs(0).seconds = lambda tokens: 1
     engine = engine_on(BACKEND.activate(0), tmp_path, speculator)
     older, later = generation(97), generation(98)
     for job in (older, later):

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from layaway.shared.runtime.auth import TENANT
 from layaway.v1 import generation_pb2 as pb
 from layaway.worker.kv_cache.conversation import CacheKey
 from layaway.worker.speculation.costs import StepTimes
@@ -16,7 +17,7 @@ from layaway.worker.speculation.history import ReplyHistory
 from layaway.worker.speculation.lookup import PromptLookup
 from layaway.worker.speculation.speculator import Speculator, StepLoad
 from tests.support import ggufs
-from tests.support.calls import refused, reply
+from tests.support.calls import greedy, refused, reply
 from tests.support.scripted import scripted
 from tests.support.stack import Process
 
@@ -35,7 +36,7 @@ class FakeJob:
 def speculator_with(seconds, model=None):
     speculator = Speculator(seconds(1), model)
     for tokens in range(1, 65):
-        speculator.costs.observe(tokens, seconds(tokens))
+        speculator.costs(0).observe(tokens, seconds(tokens))
     return speculator
 
 
@@ -115,6 +116,14 @@ def test_drafting_happens_only_where_it_pays(seconds, replies, drafts):
     assert bool(speculator_with(seconds).propose(job, 8, StepLoad(replies, replies))) is drafts
 
 
+def test_slow_steps_behind_a_long_context_do_not_stop_drafts_behind_a_short_one():
+    speculator, job = Speculator(10), FakeJob((TEXT + TEXT[:20]).encode())
+    for tokens in range(2, 10):
+        speculator.costs(20_000).observe(tokens, 50 * tokens)
+    assert not speculator.propose(job, 8, StepLoad(1, 1, context=20_000))
+    assert speculator.propose(job, 8, StepLoad(1, 1, context=100))
+
+
 def test_a_draft_model_that_is_mostly_wrong_is_seldom_asked():
     class Wrong(DraftModel):
         token_seconds, asked = 2, 0
@@ -187,3 +196,19 @@ def test_lookup_drafts_from_an_earlier_reply_of_the_same_salt_until_it_is_cleare
     stub.ClearState(pb.ClearStateRequest(all=True))
     assert again > 30
     assert max(first, other_salt, accepted("a")) < 5
+
+
+def test_lookup_keeps_keys_apart_and_forgets_only_the_session_that_is_cleared(stub):
+    def accepted(tenant, session=""):
+        request = greedy(model="lookup", max_tokens=40, session=session)
+        return stub.GenerateOnce(request, metadata=[(TENANT, tenant)]).result.usage.accepted_tokens
+
+    def clear(tenant, **what):
+        stub.ClearState(pb.ClearStateRequest(**what), metadata=[(TENANT, tenant)])
+
+    assert max(accepted("ann", "one"), accepted("bob", "one")) < 5
+    clear("ann", session="one")
+    clear("bob", session="another")
+    clear("eve", all=True)
+    assert accepted("ann") < 5
+    assert accepted("bob") > 30

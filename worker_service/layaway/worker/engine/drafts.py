@@ -34,7 +34,8 @@ class Drafts:
             self._geometry.outputs - rows,
             self._cache.accounting.free - tokens,
         )
-        load = StepLoad(tokens, rows, self._replays)
+        context = sum(scheduled.job.computed for scheduled in batch)
+        load = StepLoad(tokens, rows, self._replays, context)
         for scheduled in batch:
             job = scheduled.job
             if not (isinstance(job, GenerationJob) and scheduled.count == job.pending):

@@ -251,7 +251,8 @@ class LlmEngine:
         if not first.auxiliary:
             self._speed.observe(StepShape.of(chunks), seconds)
             if self._speculator:
-                self._speculator.costs.observe(len(rows) + prefill, seconds)
+                costs = self._speculator.costs(sum(chunk.start for chunk in chunks))
+                costs.observe(len(rows) + prefill, seconds)
         self.totals.steps += 1
         self.totals.prefill_tokens += prefill
         self.totals.decode_seconds += seconds

@@ -1,5 +1,6 @@
 """Decides how many tokens to draft for a reply, from what they cost and how often they hold."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -19,6 +20,7 @@ _MARGIN = 1.15
 _GRAMMAR_CHANCE = 0.9
 _PROBE_TOKENS = 128
 _DECAY = 0.97
+_SHORT_CONTEXT = 1024
 
 
 class DraftTarget(Protocol):
@@ -38,6 +40,8 @@ class StepLoad:
     """How many tokens of replies it is likely to yield."""
     replays: bool = False
     """When a draft fails, the tokens before the failure have to be computed again."""
+    context: int = 0
+    """The tokens that its sequences already hold, summed."""
 
 
 @dataclass
@@ -56,12 +60,16 @@ class Speculator:
 
     def __init__(self, single_seconds: float, model: DraftModel | None = None) -> None:
         """`single_seconds` is the time of a step of one token, until it has been measured."""
-        self.costs = StepTimes(single_seconds)
         self.history = ReplyHistory()
+        self._costs = defaultdict[int, StepTimes](partial(StepTimes, single_seconds))
         self._model = model
         self._jobs: dict[DraftTarget, _Drafting] = {}
         self._hits, self._tries = 3.0, 4.0
         self._since_probe = 0
+
+    def costs(self, context: int) -> StepTimes:
+        """Steps cost more behind a longer context, so each doubling of it is measured apart."""
+        return self._costs[(context // _SHORT_CONTEXT).bit_length()]
 
     def propose(
         self, job: DraftTarget, limit: int, load: StepLoad, guess: Sequence[int] = ()
@@ -100,15 +108,16 @@ class Speculator:
         """The draft length with the most expected tokens a second, which it adds to `load`."""
         if not chances:
             return 0
-        best_rate = _MARGIN * load.expected / self.costs.seconds(load.tokens)
+        costs = self.costs(load.context)
+        best_rate = _MARGIN * load.expected / costs.seconds(load.tokens)
         best, expected, all_right, replay_seconds = 0, load.expected, 1.0, 0.0
         for count, chance in enumerate(chances, 1):
             if load.replays:
-                added = self.costs.seconds(load.tokens + count) - self.costs.seconds(load.tokens)
+                added = costs.seconds(load.tokens + count) - costs.seconds(load.tokens)
                 replay_seconds += all_right * (1 - chance) * max(added, 0)
             all_right *= chance
             expected += all_right
-            seconds = self.costs.seconds(load.tokens + count) + count * drafting_seconds
+            seconds = costs.seconds(load.tokens + count) + count * drafting_seconds
             rate = expected / (seconds + replay_seconds)
             if rate > best_rate:
                 best, best_rate, load.expected = count, rate, expected
