@@ -77,6 +77,35 @@ async def test_an_answer_that_replaces_the_only_worker_leaves_no_gap(tmp_path):
                 assert ready
 
 
+async def test_a_model_that_a_rollout_removes_is_no_longer_the_default(tmp_path):
+    async def default_models():
+        reply = await gateway.generate_once(greedy(model="auto", max_tokens=1), CALLER)
+        listing = await gateway.list_models(router_pb2.ListModelsRequest(), CALLER)
+        return reply.route.model, listing.models[0].name
+
+    with worker(tmp_path, "a", {"old": scripted()}) as a, worker(tmp_path, "b", MODELS) as b:
+        answers = [a.address]
+        async with router_behind(answers) as gateway:
+            answers.append(b.address)
+            await until_workers(gateway, a="READY", b="READY")
+            assert await default_models() == ("old", "old")
+
+            answers.remove(a.address)
+            await until_workers(gateway, a="DRAINING", b="READY")
+            assert await default_models() == ("m", "m")
+
+            # One bad answer of DNS doesn't change the default for good.
+            answers.append(a.address)
+            await until_workers(gateway, a="READY", b="READY")
+            assert await default_models() == ("old", "old")
+
+            answers.remove(a.address)
+            await until_workers(gateway, a="DRAINING", b="READY")
+            a.popen.send_signal(signal.SIGTERM)
+            await until_workers(gateway, a="DOWN", b="READY")
+            assert await default_models() == ("m", "m")
+
+
 async def test_workers_behind_a_name_join_and_leave_with_calls_open(tmp_path):
     with worker(tmp_path, "a", MODELS) as a, worker(tmp_path, "b", MODELS) as b:
         answers = []

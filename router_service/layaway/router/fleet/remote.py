@@ -44,6 +44,7 @@ class RemoteWorker(WorkerHandle):
         """One that has left DNS gets no new work, and is followed until it has drained."""
         if listed == (self._unlisted_at is not None):
             self._unlisted_at = None if listed else monotonic()
+            self.view.leaving = not listed
             self._notify()
 
     async def run(self) -> None:

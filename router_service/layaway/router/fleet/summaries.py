@@ -10,8 +10,9 @@ from layaway.v1 import router_pb2, worker_pb2
 
 
 def model_summaries(workers: Sequence[WorkerHandle]) -> list[router_pb2.ModelSummary]:
+    """The default model comes first."""
     summaries: dict[str, router_pb2.ModelSummary] = {}
-    for worker in workers:
+    for worker in sorted(workers, key=lambda worker: worker.view.leaving):
         for model in worker.status.models:
             if worker.view.stats[model.name].mismatch:
                 continue

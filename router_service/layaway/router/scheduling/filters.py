@@ -104,8 +104,12 @@ def check_possible(request: Request, workers: Sequence[WorkerView]) -> None:
 
 
 def first_capable_model(request: Request, workers: Sequence[WorkerView]) -> str:
-    """The model for a request that names none: the first that could serve it, or else the first."""
+    """The model for a request that names none: the first that could serve it, or else the first.
+
+    Workers that are leaving come last, so that a model which a rollout removes isn't the default.
+    """
     needs = _essential_needs(request)
+    workers = sorted(workers, key=lambda worker: worker.leaving)
     replicas = [(worker, *each) for worker in workers for each in worker.replicas.items()]
     capable = (
         model

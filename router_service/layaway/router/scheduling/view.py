@@ -115,6 +115,8 @@ class WorkerView:
     """Why it takes no requests for now."""
     finishing: bool = False
     """This router drains it, but it still serves. So a paused reply can end there."""
+    leaving: bool = False
+    """DNS or the settings no longer name it."""
     reachable: bool = True
     """It can hand out state now, as a draining worker can."""
     probation: bool = False
