@@ -2,6 +2,7 @@ import asyncio
 import inspect
 import json
 import socket
+import time
 
 import pytest
 
@@ -21,11 +22,12 @@ from layaway.client import (
     Unavailable,
     build_request,
 )
+from layaway.router.joining.tokens import JoinToken
 from layaway.shared.errors import ConfigurationError
 from layaway.v1 import generation_pb2 as pb
 from layaway.v1 import router_pb2, worker_pb2
 from tests.support.scripted import scripted
-from tests.support.stack import Process, wait_until
+from tests.support.stack import Process, free_ports, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +38,8 @@ def stack(tmp_path_factory):
     }
     folder = tmp_path_factory.mktemp("client")
     keys = {"api_key": "user", "operator_key": "operator"}
-    with Process(folder, "serve", "--device=cpu", models=models, **keys) as process:
+    ports = dict(zip(("join_port", "fleet_port"), free_ports(2), strict=True))
+    with Process(folder, "serve", "--device=cpu", models=models, **keys, **ports) as process:
         yield process
 
 
@@ -143,6 +146,30 @@ def test_only_an_operator_changes_a_models_state(connect):
     client.drain("cpu", undo=True)
     with pytest.raises(PermissionDenied):
         connect(api_key="user").unload("slow")
+
+
+def test_an_operator_adds_updates_and_removes_a_model(connect, tiny_llama):
+    client, steps = connect(), []
+    added = client.add_model(str(tiny_llama), name="new", aliases=["n"], on_progress=steps.append)
+    assert (added, steps[-1].done) == ("new", True)
+    assert client.update_model("n") == "new"
+    assert client.describe("n").status.name == "new"
+    assert client.remove_model("n").model == "new"
+    assert [model.name for model in client.models()] == ["toy", "slow"]
+    with pytest.raises(NotFound):
+        client.update_model("new")
+    with pytest.raises(PermissionDenied):
+        connect(api_key="user").add_model(str(tiny_llama))
+
+
+def test_an_operator_reloads_invites_and_revokes(connect):
+    client = connect()
+    assert client.reload() == router_pb2.ReloadResponse()
+    invitation = client.invite(seconds=5)
+    assert JoinToken.decode(invitation.token).hosts == tuple(invitation.addresses)
+    assert invitation.expires_unix_seconds <= time.time() + 5
+    with pytest.raises(NotFound, match="absent"):
+        client.revoke("absent")
 
 
 def test_failures_are_typed(connect):
