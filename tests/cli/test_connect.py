@@ -55,7 +55,7 @@ def test_the_others_get_shell_that_reads_the_key_when_it_runs(
     ("arguments", "code", "message"),
     [
         (["vim"], 2, "opencode"),
-        (["codex", "other"], 1, "the models are: toy"),
+        (["codex", "other"], 1, "the models are toy"),
         (["codex", "--url", "localhost:8080"], 2, "http://"),
     ],
 )

@@ -55,3 +55,5 @@ def test_aliases_share_one_loaded_model_and_one_cache(tmp_path):
         assert client.unload("gpt-4o").name == "m"
         shown = httpx2.get(f"{server.url}/v1/models/gpt-4o").json()
         assert (shown["id"], shown["aliases"]) == ("m", ["gpt-4o", "acme/m:Q4", "acme/m"])
+        for name in names:
+            assert httpx2.get(f"{server.url}/v1/models/{name}").json() == shown

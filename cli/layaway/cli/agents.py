@@ -11,7 +11,7 @@ import typer
 
 from layaway.cli import remote
 from layaway.cli.terminal import complain, note, printable
-from layaway.shared.errors import InvalidArgument, ModelNotFound
+from layaway.shared.errors import InvalidArgument
 
 if TYPE_CHECKING:
     from layaway.client import Client
@@ -77,11 +77,10 @@ def connect(
 
 def _read_model(client: "Client", wanted: str) -> tuple[str, int]:
     """A model's name and context."""
+    from layaway.shared.matching import find_model  # Protobuf would slow every other command.
+
     models = client.models()
-    matches = (each for each in models if wanted in ("", each.name, *each.aliases))
-    if not (model := next(matches, None)):
-        names = ", ".join(each.name for each in models) or "none"
-        raise ModelNotFound(f"there is no model {wanted!r}; the models are: {names}")
+    model = models[0] if models and not wanted else find_model(wanted, models)
     return model.name, model.context or client.context(model.name)
 
 

@@ -1,9 +1,14 @@
 """What a request asks of a worker. Routers and workers both decide by these rules."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Sequence
+from typing import TYPE_CHECKING
 
-from layaway.shared.errors import Unimplemented
+from layaway.shared.errors import ModelNotFound, Unimplemented
+from layaway.shared.text import join_names
 from layaway.v1 import generation_pb2 as pb
+
+if TYPE_CHECKING:
+    from layaway.v1.router_pb2 import ModelSummary
 
 
 def device_matches(name: str, device: str) -> bool:
@@ -14,6 +19,20 @@ def device_matches(name: str, device: str) -> bool:
 def plain_name(model: str) -> str:
     """Without what Ollama's clients add to a model's name: a default tag, and the hub's host."""
     return model.removesuffix(":latest").removeprefix("hf.co/").removeprefix("huggingface.co/")
+
+
+def find_model(name: str, models: Sequence["ModelSummary"]) -> "ModelSummary":
+    """The one in a router's list that a request with this name would get."""
+    for wanted in (name, plain_name(name)):
+        named = [model for model in models if wanted == model.name]
+        if found := named or [model for model in models if wanted in model.aliases]:
+            return found[0]
+    raise no_such_model(name, (model.name for model in models))
+
+
+def no_such_model(name: str, models: Iterable[str]) -> ModelNotFound:
+    known = join_names(models) or "none"
+    return ModelNotFound(f"there is no model {name!r}; the models are {known}")
 
 
 def capabilities_needed(request: pb.GenerateRequest) -> frozenset[str]:

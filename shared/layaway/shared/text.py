@@ -9,6 +9,8 @@ from layaway.shared.errors import InvalidArgument
 
 log = logging.getLogger(__name__)
 
+_MAX_NAMES = 8
+
 
 def read_text(path: Path, encoding: str | None = None, remedy: str = "save it as UTF-8") -> str:
     """The file's text, with newlines for line ends. `remedy` ends each message about encodings."""
@@ -48,3 +50,10 @@ def replace_surrogates(text: str) -> str:
 def join_parts(parts: Iterable[str]) -> str:
     """A message's text from its parts, so that "12" and "3 items" don't read as "123 items"."""
     return "\n".join(filter(None, parts))
+
+
+def join_names(names: Iterable[str]) -> str:
+    """For a message, which stays short however many there are."""
+    every = list(names)
+    more = f" and {len(every) - _MAX_NAMES} more" if len(every) > _MAX_NAMES else ""
+    return ", ".join(every[:_MAX_NAMES]) + more

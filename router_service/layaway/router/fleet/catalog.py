@@ -7,12 +7,12 @@ from typing import TypeVar
 
 from layaway.router.fleet.overlay import AddedModel, Overlay
 from layaway.router.fleet.pulls import pull
-from layaway.router.scheduling.filters import listed
 from layaway.shared import limits
 from layaway.shared.errors import FailedPrecondition, LayawayError, ModelNotFound, Overloaded
 from layaway.shared.matching import plain_name
 from layaway.shared.settings import Settings
 from layaway.shared.settings.models import ModelSettings
+from layaway.shared.text import join_names
 from layaway.v1.router_pb2 import ModelProgress
 
 Entry = TypeVar("Entry")
@@ -98,7 +98,7 @@ class Catalog:
             return name
         raise ModelNotFound(
             f"this server has no model {model!r} of its own; it has "
-            f"{listed(self.settings.models) or 'none'}"
+            f"{join_names(self.settings.models) or 'none'}"
         )
 
     def _require_own_models(self) -> None:

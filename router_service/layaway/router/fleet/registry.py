@@ -18,12 +18,12 @@ from layaway.router.fleet.remote import RemoteWorker
 from layaway.router.fleet.supervisor import Supervisor
 from layaway.router.fleet.upstream import UpstreamWorker
 from layaway.router.fleet.worker import WorkerHandle
-from layaway.router.scheduling.filters import listed
 from layaway.router.scheduling.view import WorkerView
 from layaway.shared.errors import NotFound, Unavailable
 from layaway.shared.matching import plain_name
 from layaway.shared.settings import Settings
 from layaway.shared.settings.upstream import UpstreamSettings
+from layaway.shared.text import join_names
 from layaway.v1 import worker_pb2
 
 log = logging.getLogger(__name__)
@@ -115,7 +115,7 @@ class Fleet:
         for worker in workers:
             if worker.name == name:
                 return worker
-        names = listed(worker.name for worker in workers) or "none"
+        names = join_names(worker.name for worker in workers) or "none"
         raise NotFound(f"there is no worker {name!r}; the workers are {names}")
 
     def offering(self, model: str) -> list[WorkerHandle]:
@@ -133,7 +133,7 @@ class Fleet:
 
     def outage(self, model: str) -> Unavailable:
         """The error for a request that no worker of the model can take now."""
-        states = listed(
+        states = join_names(
             f"{worker.name} ({worker.view.unavailable})"
             for worker in self.offering(model)
             if worker.view.unavailable
@@ -148,12 +148,12 @@ class Fleet:
         try:
             await asyncio.wait_for(self._has_models.wait(), self.settings.worker_wait)
         except TimeoutError:
-            states = listed(
+            states = join_names(
                 f"{each.name} ({each.view.unavailable or 'it has no model'})"
                 for each in self.workers
             )
             raise Unavailable(
-                f"no worker has answered yet at {states or listed(self.settings.workers)}"
+                f"no worker has answered yet at {states or join_names(self.settings.workers)}"
             ) from None
 
     def changed(self, worker: WorkerHandle) -> None:

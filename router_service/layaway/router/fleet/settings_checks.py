@@ -6,10 +6,10 @@ from collections.abc import Collection, Sequence
 
 from layaway.router.fleet.devices import LocalDevice
 from layaway.router.fleet.supervisor import SCORER
-from layaway.router.scheduling.filters import listed
 from layaway.shared.errors import ConfigurationError
-from layaway.shared.matching import device_matches
+from layaway.shared.matching import device_matches, no_such_model
 from layaway.shared.settings import Settings
+from layaway.shared.text import join_names
 
 log = logging.getLogger(__name__)
 
@@ -58,9 +58,7 @@ def _check_rule_models(settings: Settings) -> None:
     """Joined machines bring no models of their own."""
     for rule in settings.rules:
         if rule.model and rule.model not in settings.models:
-            raise ConfigurationError(
-                f"rules: there is no model {rule.model!r}; the models are {listed(settings.models)}"
-            )
+            raise ConfigurationError(f"rules: {no_such_model(rule.model, settings.models)}")
 
 
 def _check_device_names(settings: Settings, devices: Sequence[LocalDevice]) -> None:
@@ -69,11 +67,11 @@ def _check_device_names(settings: Settings, devices: Sequence[LocalDevice]) -> N
     for name, model in settings.models.items():
         if not any(map(model.runs_on, names)):
             raise ConfigurationError(
-                f"models.{name}.devices allows {listed(model.devices) or 'any device'}, "
-                f"but --device gives {listed(names) or 'none'}"
+                f"models.{name}.devices allows {join_names(model.devices) or 'any device'}, "
+                f"but --device gives {join_names(names) or 'none'}"
             )
     for rule in settings.rules:
         if rule.device and not any(device_matches(rule.device, each) for each in names):
             raise ConfigurationError(
-                f"rules: there is no device {rule.device!r}; --device gives {listed(names)}"
+                f"rules: there is no device {rule.device!r}; --device gives {join_names(names)}"
             )

@@ -11,10 +11,10 @@ from time import monotonic
 from pydantic import BaseModel
 
 from layaway.router.joining.tokens import new_secret
-from layaway.router.scheduling.filters import listed
 from layaway.shared import limits
 from layaway.shared.errors import FailedPrecondition, NotFound, PermissionDenied
 from layaway.shared.folders import read_record, write_private
+from layaway.shared.text import join_names
 
 _NAME_CHARACTERS = 48
 
@@ -81,7 +81,7 @@ class Roster:
         """Returns its identity."""
         identities = {each: identity for identity, each in self.machines.items()}
         if (revoked := identities.pop(name, None)) is None:
-            names = listed(identities) or "none"
+            names = join_names(identities) or "none"
             raise NotFound(f"there is no machine {name!r}; those that have joined are {names}")
         self._save(machines={identity: each for each, identity in identities.items()})
         return revoked

@@ -16,7 +16,7 @@ from layaway.router.fleet.worker import WorkerHandle
 from layaway.router.kv.prefix_index import PrefixIndex
 from layaway.router.kv.transfer import TransferMeter, transfer
 from layaway.router.scheduling.cost_model import PlannedTransfer
-from layaway.router.scheduling.filters import check_possible, listed
+from layaway.router.scheduling.filters import check_possible
 from layaway.router.scheduling.request import Request
 from layaway.router.scheduling.scheduler import Scheduler
 from layaway.router.scheduling.view import WorkerView
@@ -32,6 +32,7 @@ from layaway.shared.errors import (
 )
 from layaway.shared.prefix_hashes import session_hash
 from layaway.shared.runtime.auth import Caller
+from layaway.shared.text import join_names
 from layaway.v1 import generation_pb2 as pb
 
 log = logging.getLogger(__name__)
@@ -158,8 +159,8 @@ class Sessions:
                 cleared += outcome
         if left:
             raise Unavailable(
-                f"{cleared} conversations were cleared, but state may be left on {listed(left)}; "
-                "call ClearState again when that is mended"
+                f"{cleared} conversations were cleared, but state may be left on "
+                f"{join_names(left)}; call ClearState again when that is mended"
             )
         return pb.ClearStateResponse(cleared=cleared)
 

@@ -8,10 +8,10 @@ from layaway.router.fleet.local import LocalWorker
 from layaway.router.fleet.registry import Fleet
 from layaway.router.fleet.worker import Health, WorkerHandle
 from layaway.router.kv.drain import Drainer
-from layaway.router.scheduling.filters import listed
 from layaway.router.scheduling.scheduler import Scheduler
 from layaway.shared.errors import InvalidArgument, LayawayError, ModelNotFound
 from layaway.shared.runtime.auth import Caller
+from layaway.shared.text import join_names
 from layaway.v1 import router_pb2, worker_pb2
 
 Transition = Literal["Load", "Activate", "Deactivate", "Unload"]
@@ -65,11 +65,10 @@ class Operations:
         offering = [worker for worker in workers if model in worker.view.replicas]
         if not offering:
             where = f" on {request.worker}" if request.worker else ""
-            raise ModelNotFound(
-                f"there is no model {model!r}{where}; the models are {listed(models) or 'unknown'}"
-            )
+            known = join_names(models) or "unknown"
+            raise ModelNotFound(f"there is no model {model!r}{where}; the models are {known}")
         if len(offering) > 1:
-            names = listed(worker.name for worker in offering)
+            names = join_names(worker.name for worker in offering)
             raise InvalidArgument(
                 f"worker is empty, and several offer {model}: name one of {names}"
             )

@@ -1,6 +1,6 @@
 """Which workers can run a request."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from layaway.router.scheduling.request import Request
@@ -9,14 +9,12 @@ from layaway.router.scheduling.view import WorkerView
 from layaway.shared.errors import (
     FailedPrecondition,
     LayawayError,
-    ModelNotFound,
     NotFound,
     TooLong,
     Unavailable,
 )
-from layaway.shared.matching import lacking
-
-_MAX_NAMES = 8
+from layaway.shared.matching import lacking, no_such_model
+from layaway.shared.text import join_names
 
 
 @dataclass(slots=True)
@@ -88,13 +86,13 @@ def check_possible(request: Request, workers: Sequence[WorkerView]) -> None:
     if not models:
         return
     if request.model not in models:
-        raise ModelNotFound(f"there is no model {request.model!r}; the models are {listed(models)}")
+        raise no_such_model(request.model, models)
     offering = [worker for worker in workers if request.model in worker.replicas]
     pinned = _meant_by(request.device, request, offering) if request.device else offering
     if not pinned:
         raise NotFound(
             f"no device {request.device!r} offers {request.model}; "
-            f"those that do are {listed(worker.name for worker in offering)}"
+            f"those that do are {join_names(worker.name for worker in offering)}"
         )
     obstacles = [_obstacle(request, worker) for worker in pinned]
     if all(obstacles):
@@ -130,12 +128,6 @@ def is_wrong_model(request: Request, workers: Sequence[WorkerView]) -> bool:
 def _essential_needs(request: Request) -> frozenset[str]:
     """A reply's options don't count, so that adding tools can't change a conversation's model."""
     return request.needs & {"streaming", "vision"} or request.needs
-
-
-def listed(names: Iterable[str]) -> str:
-    every = list(names)
-    more = f" and {len(every) - _MAX_NAMES} more" if len(every) > _MAX_NAMES else ""
-    return ", ".join(every[:_MAX_NAMES]) + more
 
 
 def _meant_by(name: str, request: Request, workers: Sequence[WorkerView]) -> list[WorkerView]:

@@ -8,8 +8,7 @@ from starlette.responses import Response
 
 from layaway.router.api.http.bodies import Body
 from layaway.router.api.http.protocol import Call, Json, json_response
-from layaway.shared.errors import ModelNotFound
-from layaway.shared.matching import device_matches, plain_name
+from layaway.shared.matching import device_matches, find_model, plain_name
 from layaway.v1 import router_pb2, worker_pb2
 
 _API_VERSION = "0.14.0"
@@ -71,10 +70,8 @@ async def show(call: Call) -> Response:
 async def check_model(call: Call, name: str) -> None:
     """For a request that runs nothing, and so is never looked at by the scheduler."""
     answer = await call.gateway.list_models(router_pb2.ListModelsRequest(), call.caller)
-    names = [model.name for model in answer.models]
-    aliases = [alias for model in answer.models for alias in model.aliases]
-    if {name, plain_name(name)}.isdisjoint(["", "auto", *names, *aliases]):
-        raise ModelNotFound(f"there is no model {name!r}; the models are: {', '.join(names)}")
+    if plain_name(name) not in ("", "auto"):
+        find_model(name, answer.models)
 
 
 def nanoseconds(seconds: float) -> int:
