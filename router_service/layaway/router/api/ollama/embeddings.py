@@ -10,6 +10,7 @@ from layaway.router.api.http.bodies import Body, Count, Texts
 from layaway.router.api.http.errors import BadRequest
 from layaway.router.api.http.protocol import Call, json_response, worker_header
 from layaway.router.api.ollama.models import check_model, nanoseconds
+from layaway.router.api.shapes.retrieval import vectors_response
 from layaway.shared import limits
 from layaway.v1 import generation_pb2 as pb
 
@@ -29,13 +30,12 @@ class OllamaEmbeddingsBody(Body):
 async def embed(call: Call) -> Response:
     body, began = await OllamaEmbedBody.load(call.body), monotonic()
     answer, workers = await _embed(call, body)
-    content = {
+    fields = {
         "model": body.model or answer.model,
-        "embeddings": [list(each.values) for each in answer.embeddings],
         "total_duration": nanoseconds(monotonic() - began),
         "prompt_eval_count": answer.prompt_tokens,
     }
-    return json_response(content, worker_header(*workers))
+    return await vectors_response(answer, workers, fields, "embeddings", lambda _, row: list(row))
 
 
 async def embed_one(call: Call) -> Response:
