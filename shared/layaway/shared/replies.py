@@ -34,12 +34,17 @@ async def whole_reply(events: Events) -> pb.GenerateOnceResponse:
     whole = pb.GenerateOnceResponse()
     async with aclosing(events):
         async for event in events:
-            if event.HasField("route"):
-                whole.route.CopyFrom(event.route)
-            whole.logprobs.extend(event.token.logprobs)
-            whole.traces.extend(event.token.traces)
-    whole.result.CopyFrom(event.result)
+            add_event(whole, event)
     return whole
+
+
+def add_event(whole: pb.GenerateOnceResponse, event: pb.GenerateResponse) -> None:
+    if event.HasField("route"):
+        whole.route.CopyFrom(event.route)
+    elif event.HasField("result"):
+        whole.result.CopyFrom(event.result)
+    whole.logprobs.extend(event.token.logprobs)
+    whole.traces.extend(event.token.traces)
 
 
 async def batch_of_replies(

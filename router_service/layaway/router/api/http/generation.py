@@ -6,6 +6,7 @@ from contextlib import aclosing
 
 from layaway.router.api.http.protocol import Call
 from layaway.shared import limits
+from layaway.shared.replies import add_event
 from layaway.v1 import generation_pb2 as pb
 
 Events = AsyncGenerator[tuple[int, pb.GenerateResponse], None]
@@ -21,11 +22,7 @@ _SESSION_HEADERS = (
 async def collect(call: Call, *requests: pb.GenerateRequest) -> list[pb.GenerateOnceResponse]:
     replies = [pb.GenerateOnceResponse() for _ in requests]
     async for index, event in generate(call, requests):
-        if event.HasField("route"):
-            replies[index].route.CopyFrom(event.route)
-        elif event.HasField("result"):
-            replies[index].result.CopyFrom(event.result)
-        replies[index].logprobs.extend(event.token.logprobs)
+        add_event(replies[index], event)
     return replies
 
 

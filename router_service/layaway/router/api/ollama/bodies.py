@@ -15,7 +15,7 @@ from layaway.router.api.shapes.messages import (
     check_parts,
     ends_with_prefill,
 )
-from layaway.router.api.shapes.options import stop_strings
+from layaway.router.api.shapes.options import SamplingBody, stop_strings
 from layaway.shared import limits
 from layaway.shared.templates import ReasoningEffort
 from layaway.v1 import generation_pb2 as pb
@@ -23,7 +23,7 @@ from layaway.v1 import generation_pb2 as pb
 Images = Annotated[list[ImageData], Field(max_length=limits.MAX_IMAGES, fail_fast=True)]
 
 
-class OllamaOptions(Body):
+class OllamaOptions(SamplingBody):
     """Those that size or place a model, such as `num_ctx`, are passed over: models are shared."""
 
     unsupported = {"typical_p": (1,)}
@@ -31,18 +31,6 @@ class OllamaOptions(Body):
     num_predict: Int32 | None = None
     seed: int = Field(-1, ge=-(1 << 63), lt=1 << 64)
     stop: str | Texts = []
-
-    temperature: float | None = None
-    top_k: Int32 | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    repeat_penalty: float | None = None
-    repeat_last_n: Int32 | None = None
-    frequency_penalty: float | None = None
-    presence_penalty: float | None = None
-    mirostat: Count | None = None
-    mirostat_tau: float | None = None
-    mirostat_eta: float | None = None
 
     def to_params(self) -> pb.Params:
         params = pb.Params(**self.model_dump(exclude={"num_predict", "seed", "stop"}))

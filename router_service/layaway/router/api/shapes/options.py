@@ -14,9 +14,7 @@ from layaway.shared import limits
 from layaway.v1 import generation_pb2 as pb
 
 _SAME_IN_PARAMS = (
-    *("max_tokens", "min_tokens", "ignore_eos", "temperature", "top_k", "top_p", "min_p"),
-    *("repeat_penalty", "repeat_last_n", "frequency_penalty", "presence_penalty"),
-    *("mirostat", "mirostat_tau", "mirostat_eta", "allowed_token_ids", "stop_token_ids"),
+    *("max_tokens", "min_tokens", "ignore_eos", "allowed_token_ids", "stop_token_ids"),
     *("dry_multiplier", "dry_base", "dry_allowed_length", "dry_penalty_last_n"),
     *("entropy_control", "speculation", "reasoning_budget"),
 )
@@ -64,7 +62,23 @@ class StreamOptions(Body):
     include_usage: bool = False
 
 
-class GenerationBody(Body):
+class SamplingBody(Body):
+    """The samplers that OpenAI's routes and Ollama's name as `Params` does."""
+
+    temperature: float | None = None
+    top_k: Int32 | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repeat_penalty: float | None = None
+    repeat_last_n: Int32 | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    mirostat: Count | None = None
+    mirostat_tau: float | None = None
+    mirostat_eta: float | None = None
+
+
+class GenerationBody(SamplingBody):
     unsupported = {
         "audio": (),
         "modalities": ([], ["text"]),
@@ -106,25 +120,15 @@ class GenerationBody(Body):
     ignore_eos: bool | None = None
 
     seed: int = Field(_RANDOM_SEED, ge=-(1 << 63), lt=1 << 64)
-    temperature: float | None = None
-    top_k: Int32 | None = None
-    top_p: float | None = None
-    min_p: float | None = None
     repeat_penalty: float | None = Field(
         None, validation_alias=AliasChoices("repeat_penalty", "repetition_penalty")
     )
-    repeat_last_n: Int32 | None = None
-    frequency_penalty: float | None = None
-    presence_penalty: float | None = None
     dry_multiplier: float | None = None
     dry_base: float | None = None
     dry_allowed_length: Count | None = None
     dry_penalty_last_n: Int32 | None = None
     dry_sequence_breakers: Literal[""] | Texts | Json[Texts] | None = None
     samplers: str | Texts = []
-    mirostat: Count | None = None
-    mirostat_tau: float | None = None
-    mirostat_eta: float | None = None
     logit_bias: (
         Annotated[dict[Count, Bias], _MAX_BIASES] | Annotated[list[tuple[Count, Bias]], _MAX_BIASES]
     ) = {}
@@ -177,7 +181,8 @@ class GenerationBody(Body):
         return copies
 
     def _params(self) -> pb.Params:
-        params = pb.Params(**{name: getattr(self, name) for name in _SAME_IN_PARAMS})
+        same = (*SamplingBody.model_fields, *_SAME_IN_PARAMS)
+        params = pb.Params(**{name: getattr(self, name) for name in same})
         params.stop.extend(stop_strings("stop", self.stop))
         for token, bias in dict(self.logit_bias).items():
             params.logit_bias[token] = -math.inf if bias is False else bias
