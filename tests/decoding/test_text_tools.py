@@ -11,9 +11,9 @@ from layaway.client.requests import build_request
 from layaway.shared import limits
 from layaway.shared.errors import InvalidArgument
 from layaway.worker.api import wire
-from layaway.worker.grammar.compiler import matches
 from layaway.worker.grammar.escaping import json_escaped
 from layaway.worker.grammar.lark import LarkRules
+from layaway.worker.grammar.probes import matches
 from layaway.worker.grammar.text_grammar import TextGrammar
 from tests.support.chat_formats import TEMPLATES, made_calls, speaker
 

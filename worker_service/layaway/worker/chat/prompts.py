@@ -50,7 +50,7 @@ class FarTooLong(TooLong):
         ) + self.advice
 
 
-class _Dialect:
+class _ProbedTemplate:
     """A template, with what its samples showed about it."""
 
     def __init__(self, template: ChatTemplate) -> None:
@@ -68,15 +68,15 @@ class PromptBuilder:
         chat_template: str | None,
         defaults: PromptOptions | None = None,
     ) -> None:
-        def dialect(source: str | None) -> _Dialect:
+        def probe(source: str | None) -> _ProbedTemplate:
             bos, eos = (spelling_of(each, vocabulary) for each in (vocabulary.bos, vocabulary.eos))
-            return _Dialect(ChatTemplate(source, bos_token=bos, eos_token=eos))
+            return _ProbedTemplate(ChatTemplate(source, bos_token=bos, eos_token=eos))
 
         self._vocabulary = vocabulary
         self._defaults = defaults or PromptOptions()
         tool_source = None if chat_template else chat_hints(vocabulary).tool_template
-        self._plain = dialect(chat_template or vocabulary.chat_template or tool_source)
-        self._with_tools = dialect(tool_source) if tool_source else self._plain
+        self._plain = probe(chat_template or vocabulary.chat_template or tool_source)
+        self._with_tools = probe(tool_source) if tool_source else self._plain
         self.template = self._with_tools.template
         """The template for conversations with tools. Most models have no other."""
         sources = self._plain.template.source + self.template.source
@@ -103,7 +103,7 @@ class PromptBuilder:
         """Only the template's own special tokens are parsed."""
         options, images = options or PromptOptions(), images or ImageMarkers()
         uses_tools = tools or any(message.tool_calls for message in messages)
-        dialect = self._with_tools if uses_tools else self._plain
+        probed = self._with_tools if uses_tools else self._plain
         continued = self._continues(messages, options)
         if continued and not (messages[-1].content or messages[-1].reasoning):
             messages, continued, add_generation_prompt = messages[:-1], False, True
@@ -111,15 +111,15 @@ class PromptBuilder:
         cut = f"{secrets.randbelow(10**30):030}" if continued else ""
         if continued:
             messages = [*messages[:-1], replace(messages[-1], content=messages[-1].content + cut)]
-        switch = dialect.thinking
+        switch = probed.thinking
         configured = switch.variables("", self._defaults.template_kwargs)
         requested = switch.variables(options.reasoning_effort, options.template_kwargs)
-        messages = dialect.history.adapt(switch.mark(messages, configured | requested))
+        messages = probed.history.adapt(switch.mark(messages, configured | requested))
 
         def render(given: _CallerText) -> str:
             opening = add_generation_prompt and not continued
             variables = configured | given.variables
-            text = dialect.template.render(
+            text = probed.template.render(
                 given.messages, given.tools, opening, variables, options.time
             )
             return reveal_vouched(_before(cut, text) if continued else text)
@@ -128,7 +128,7 @@ class PromptBuilder:
         try:
             prompt = self._tokenize(given, render, context, images)
         except TemplateFailed:
-            plainer = replace(given, tools=showable_tools(dialect.template, tools))
+            plainer = replace(given, tools=showable_tools(probed.template, tools))
             prompt = self._tokenize(plainer, render, context, images)
         return replace(prompt, continued=continued, tiles=images.tiles_in(prompt.tokens))
 

@@ -3,13 +3,13 @@
 import json
 import threading
 from collections.abc import Mapping
-from functools import cache, lru_cache
+from functools import lru_cache
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from layaway.shared.errors import InvalidArgument
 from layaway.worker.chat.detokenizer import Detokenizer
-from layaway.worker.grammar.guide import GrammarGuide, accepts_all, explain
+from layaway.worker.grammar.guide import GrammarGuide, explain
 
 CACHED_GRAMMARS = 64
 
@@ -64,26 +64,6 @@ class GrammarCompiler:
         # An unsatisfiable grammar may fail only when its first mask is computed.
         matcher.compute_bitmask()
         return matcher
-
-
-def matches(grammar: str, text: str) -> bool:
-    """Whether a small Lark grammar accepts the text."""
-    matcher = LLMatcher(_byte_tokenizer(), grammar, log_level=0, limits=_LIMITS)
-    return accepts_all(matcher, list(text.encode()))
-
-
-def first_bytes(grammar: str) -> set[int]:
-    """The bytes with which a small Lark grammar's texts can begin. Raises if it is invalid."""
-    matcher = LLMatcher(_byte_tokenizer(), grammar, log_level=0, limits=_LIMITS)
-    allowed = matcher.compute_logit_bias()
-    if matcher.is_error():
-        raise InvalidArgument(explain(matcher))
-    return {byte for byte in range(256) if allowed[byte]}
-
-
-@cache
-def _byte_tokenizer() -> LLTokenizer:
-    return LLTokenizer("byte")
 
 
 class _GuidanceVocabulary:

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from layaway.shared.errors import InvalidArgument
 from layaway.worker.chat.formats.patterns import escape
-from layaway.worker.grammar.compiler import first_bytes
+from layaway.worker.grammar.probes import first_bytes
 
 _NEED_ESCAPE = ['"', "\\", *map(chr, range(0x20))]
 _UNESCAPED = r'[^"\\\x00-\x1f]'

@@ -13,13 +13,12 @@ from hashlib import blake2b
 from typing import Any
 
 from cachetools import LRUCache, cached
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from layaway.shared.errors import InvalidArgument
 from layaway.worker.chat.json_text import dump_json
 from layaway.worker.grammar.equivalents import Node
-from layaway.worker.grammar.guide import explain
 from layaway.worker.grammar.patterns import without_assertions
+from layaway.worker.grammar.probes import compile_error
 from layaway.worker.grammar.rewriting import CONTAINERS, RewrittenSchema
 from layaway.worker.grammar.schema import check_bounds, json_rule
 
@@ -186,14 +185,4 @@ def _compile_error(schema: Node) -> str:
         check_bounds("the schema", schema)
     except InvalidArgument as error:
         return str(error)
-    limits = LLParserLimits(verbose_errors=False)
-    matcher = LLMatcher(
-        _byte_tokenizer(), f"start: {json_rule(schema)}", log_level=0, limits=limits
-    )
-    matcher.compute_bitmask()  # Some schemas show only here that nothing satisfies them.
-    return explain(matcher) if matcher.is_error() else ""
-
-
-@cache
-def _byte_tokenizer() -> LLTokenizer:
-    return LLTokenizer("byte")
+    return compile_error(f"start: {json_rule(schema)}")

@@ -14,9 +14,10 @@ from typing import NamedTuple
 from layaway.shared.errors import InvalidArgument
 from layaway.shared.limits import check_size
 from layaway.worker.chat.formats.patterns import escape
-from layaway.worker.grammar.compiler import CACHED_GRAMMARS, first_bytes
+from layaway.worker.grammar.compiler import CACHED_GRAMMARS
 from layaway.worker.grammar.escaping import json_escaped
 from layaway.worker.grammar.lark import LarkRules
+from layaway.worker.grammar.probes import first_bytes
 from layaway.worker.grammar.strings import without_marker
 
 _MAX_PARTS = 512

@@ -11,8 +11,8 @@ from layaway.worker.chat.json_text import dump_json
 from layaway.worker.chat.messages import ToolCall
 from layaway.worker.chat.tools.literals import read_value, read_verbatim
 from layaway.worker.chat.tools.syntax import CallSyntax, argument_schema, argument_shapes
-from layaway.worker.grammar.compiler import matches
 from layaway.worker.grammar.lark import LarkRules
+from layaway.worker.grammar.probes import matches
 from layaway.worker.grammar.shapes import Shape, members, shapes
 from layaway.worker.grammar.values import BARE_KEY, ValueRules
 
