@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.filesize import decimal
 
 from layaway.cli.extras import needs_extra
 from layaway.cli.fleet import AsJson
 from layaway.shared.folders import cache_dir
+from layaway.shared.sizes import human_size
 
 _OTHER_FOLDERS = {
     "state": "cached conversations",
@@ -53,7 +53,7 @@ def remove(model: Annotated[str, typer.Argument(help="As layaway cache list show
     """Delete a model's conversions, and what Layaway downloaded for it."""
     with needs_extra("worker"):
         from layaway.worker.models import inventory
-    print(f"Freed {decimal(inventory.remove_model(model))}")
+    print(f"Freed {human_size(inventory.remove_model(model))}")
 
 
 @app.command()
@@ -61,7 +61,7 @@ def prune() -> None:
     """Delete converted checkpoints, earlier versions and unfinished files. Every model stays."""
     with needs_extra("worker"):
         from layaway.worker.models import inventory
-    print(f"Freed {decimal(inventory.prune())}")
+    print(f"Freed {human_size(inventory.prune())}")
 
 
 def _size(folder: Path) -> int:

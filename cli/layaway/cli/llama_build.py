@@ -5,7 +5,8 @@ from typing import Annotated
 import typer
 
 from layaway.cli.extras import needs_extra
-from layaway.cli.terminal import complain, gibibytes, note
+from layaway.cli.terminal import complain, note
+from layaway.shared.sizes import human_size
 
 
 def build(
@@ -38,7 +39,7 @@ def devices() -> None:
 
         found = list_devices()
     for device in found:
-        print(f"{device.name:10}{gibibytes(device.memory_bytes):>10}  {device.description}")
+        print(f"{device.name:10}{human_size(device.memory_bytes):>10}  {device.description}")
     note(describe_build())
     if advice := rebuild_advice():
         complain(advice, "warning")

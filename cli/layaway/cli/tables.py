@@ -5,12 +5,11 @@ from datetime import datetime
 from typing import Any
 
 from rich.console import Console, Group, RenderableType
-from rich.filesize import decimal
 from rich.live import Live
 from rich.table import Column, Table
 from rich.text import Text
 
-from layaway.cli.terminal import gibibytes, printable
+from layaway.cli.terminal import printable
 from layaway.shared.errors import LayawayError
 from layaway.shared.sizes import human_size
 
@@ -61,11 +60,11 @@ def print_cache(models: list[JsonObject], other: dict[str, int]) -> None:
     for model in models:
         used = f"{datetime.fromisoformat(model['last_used']):%Y-%m-%d %H:%M}"
         table.add_row(
-            *map(_cell, (model["source"], model["quantization"], decimal(model["bytes"]), used))
+            *map(_cell, (model["source"], model["quantization"], human_size(model["bytes"]), used))
         )
     for what, size in other.items():
         if size:
-            table.add_row(_cell(what, "dim"), Text(), _cell(decimal(size), "dim"))
+            table.add_row(_cell(what, "dim"), Text(), _cell(human_size(size), "dim"))
     _console().print(table)
 
 
@@ -96,7 +95,7 @@ def _workers(workers: list[JsonObject]) -> RenderableType:
             _cell(worker["name"], "bold"),
             _state(worker["health"]),
             _cell(worker["in_flight"]),
-            _cell(gibibytes(used) if used else "-"),
+            _cell(human_size(used) if used else "-"),
         ]
         if not worker["models"]:
             table.add_row(*own)

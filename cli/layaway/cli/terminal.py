@@ -21,7 +21,3 @@ def complain(text: str, level: str = "error") -> None:
     sys.stdout.flush()
     label = typer.style(f"{level}:", fg="red" if level == "error" else "yellow", bold=True)
     typer.echo(f"{label} {printable(' '.join(text.splitlines()))}", err=True)
-
-
-def gibibytes(size: int) -> str:
-    return f"{size / (1 << 30):.1f} GiB"

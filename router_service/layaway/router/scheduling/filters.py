@@ -14,6 +14,7 @@ from layaway.shared.errors import (
     Unavailable,
 )
 from layaway.shared.matching import lacking, no_such_model
+from layaway.shared.sizes import human_size
 from layaway.shared.text import join_names
 
 
@@ -163,6 +164,6 @@ def _obstacle(request: Request, worker: WorkerView) -> LayawayError | None:
     if replica.missing_bytes and request.needs_slot and not replica.active:
         return FailedPrecondition(
             f"{request.model} exceeds the memory budget of {worker.name} "
-            f"by {replica.missing_bytes / (1 << 20):.1f} MiB"
+            f"by {human_size(replica.missing_bytes)}"
         )
     return None
