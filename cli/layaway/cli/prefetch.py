@@ -13,23 +13,21 @@ from layaway.shared.runtime.child import run_child
 from layaway.shared.settings import Settings
 
 
-def sources(settings: Settings) -> Iterator[tuple[str, str, str | None]]:
-    """The model's name, a source that llama.cpp will need for it, and its quantization."""
-    for name, model in settings.models.items():
+def sources(settings: Settings) -> Iterator[str]:
+    """Those of the models and draft models that llama.cpp will run."""
+    for model in settings.models.values():
         if model.backend == "llama":
-            for source in filter(None, (model.source, model.draft)):
-                yield name, source, model.given_quant
+            yield from filter(None, (model.source, model.draft))
 
 
-def _fetch_all(settings: Settings, _announce: object) -> None:
-    from layaway.worker.models import fetch, fetch_projector
+def _prefetch(settings: Settings, _announce: object) -> None:
+    from layaway.worker.models import fetch_all
 
     missing = set()
-    for name, source, quant in sources(settings):
+    for name, model in settings.models.items():
         try:
-            file, model = fetch(source, quant), settings.models[name]
-            if source == model.source:
-                fetch_projector(model.projector, file, quant)
+            if model.backend == "llama":
+                fetch_all(model)
         except LayawayError as error:
             complain(f"starting without the model {name} for now: {error}", "warning")
             missing.add(name)
@@ -38,4 +36,4 @@ def _fetch_all(settings: Settings, _announce: object) -> None:
 
 if __name__ == "__main__":
     with contextlib.suppress(KeyboardInterrupt):
-        run_child("pull", _fetch_all)
+        run_child("pull", _prefetch)

@@ -166,7 +166,7 @@ def _fetch_models(settings: Settings) -> bool:
 
     Returns False if no model could be had.
     """
-    if all(os.path.isfile(source) for _, source, _ in prefetch.sources(settings)):  # noqa: PTH113
+    if all(os.path.isfile(source) for source in prefetch.sources(settings)):  # noqa: PTH113
         return True
     command = [*_PYTHON, prefetch.__name__]
     with subprocess.Popen(command, stdin=subprocess.PIPE, text=True) as child:

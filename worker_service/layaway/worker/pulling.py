@@ -5,13 +5,12 @@ argument `refresh`, it asks the hub for later commits. With `unchecked`, it load
 """
 
 import sys
-from pathlib import Path
 
 from layaway.shared.errors import FailedPrecondition, LayawayError
 from layaway.shared.runtime.child import Parent, run_child
 from layaway.shared.settings import Settings
 from layaway.shared.settings.models import ModelSettings
-from layaway.worker.models import fetch, fetch_projector, progress
+from layaway.worker.models import fetch_all, progress
 from layaway.worker.models.header import split_parts
 
 
@@ -21,9 +20,9 @@ def _pull(settings: Settings, parent: Parent) -> None:
 
     progress.listener.set(tell)
     model = settings.model(next(iter(settings.models)))
-    files = _fetch_files(model, refresh="refresh" in sys.argv) if model.backend == "llama" else {}
+    files = fetch_all(model, refresh="refresh" in sys.argv) if model.backend == "llama" else {}
     fingerprint = "" if "unchecked" in sys.argv else _check(model)
-    paths = {setting: list(map(str, split_parts(path))) for setting, path in files.items()}
+    paths = {setting: list(map(str, split_parts(it.path))) for setting, it in files.items()}
     parent.answer(done=True, fingerprint=fingerprint, files=paths)
 
 
@@ -38,16 +37,6 @@ def _check(model: ModelSettings) -> str:
         raise
     except Exception as error:
         raise FailedPrecondition(f"{type(error).__name__}: {error}") from error
-
-
-def _fetch_files(model: ModelSettings, refresh: bool) -> dict[str, Path]:
-    """Each GGUF, by the setting that names it."""
-    sources = {"source": model.source, "draft": model.draft}
-    quant = model.given_quant
-    files = {key: fetch(each, quant, refresh=refresh) for key, each in sources.items() if each}
-    if projector := fetch_projector(model.projector, files["source"], quant, refresh=refresh):
-        files["projector"] = projector
-    return {setting: file.path for setting, file in files.items()}
 
 
 if __name__ == "__main__":

@@ -1,12 +1,16 @@
 """The entry point: answer from the cache, or do the work once."""
 
 import logging
+from typing import TYPE_CHECKING
 
 from layaway.shared.errors import FailedPrecondition, NotFound
 from layaway.worker.models.cache import ModelCacheEntry
 from layaway.worker.models.model_file import ModelFile
 from layaway.worker.models.quants import DEFAULT_QUANT, DIRECT
 from layaway.worker.models.sources import parse_source
+
+if TYPE_CHECKING:
+    from layaway.shared.settings.models import ModelSettings
 
 log = logging.getLogger(__name__)
 
@@ -70,6 +74,15 @@ def fetch_projector(
             raise
         log.warning("%s will read only text: %s", model.path.name, error)
         return None
+
+
+def fetch_all(model: "ModelSettings", refresh: bool = False) -> dict[str, ModelFile]:
+    """Each GGUF that a model needs, by the setting that names it."""
+    sources, quant = {"source": model.source, "draft": model.draft}, model.given_quant
+    files = {key: fetch(each, quant, refresh=refresh) for key, each in sources.items() if each}
+    if projector := fetch_projector(model.projector, files["source"], quant, refresh=refresh):
+        files["projector"] = projector
+    return files
 
 
 def _fetch_projector(source: str, quant: str, may_install: bool, refresh: bool) -> ModelFile:
