@@ -3,6 +3,7 @@
 import grpc
 import pytest
 
+from layaway.shared.runtime.auth import SHARE
 from layaway.v1 import generation_pb2 as pb
 from layaway.v1.worker_pb2 import MODEL_STATE_COLD
 from layaway.v1.worker_pb2_grpc import WorkerServiceStub
@@ -20,6 +21,7 @@ def worker(tmp_path_factory, tiny_llama):
         "fast": scripted("fast"),
         "slow": scripted("slow", slots=2, step_seconds=0.004, settings={"prefill_chunk": 16}),
         "one": scripted("one", ctx=8192, slots=1, step_seconds=0.01, settings={"batch": 32}),
+        "two": scripted("two", ctx=8192, slots=2, step_seconds=0.02),
         "tight": {"source": tiny_llama, "ctx": 256, "kv_tokens": 256},
         "roomy": {"source": tiny_llama},
         "cramped": scripted("cramped", ctx=256, step_seconds=0.001, settings={"kv_tokens": 256}),
@@ -45,6 +47,27 @@ def test_replies_share_steps(worker):
     assert steps_without_the_first() - before < 10
     stream.cancel()
     wait_until(lambda: not model_status(worker.stub, "slow").work)
+
+
+def test_a_freed_slot_goes_to_a_share_that_has_none(worker):
+    def shares(running):
+        submitted = (it for it in model_status(worker.stub, "two").work if it.context_tokens)
+        return [it.share for it in submitted if it.running == running]
+
+    def send(share):
+        request = greedy(model="two", max_tokens=-1, speculation=False)
+        return worker.stub.Generate(request, metadata=[(SHARE, share)])
+
+    streams = [send("batch"), send("batch")]
+    wait_until(lambda: len(shares(running=True)) == 2)
+    for share in ("batch", "person"):
+        streams.append(send(share))
+        wait_until(lambda share=share: share in shares(running=False))
+    streams[0].cancel()
+    wait_until(lambda: "person" in shares(running=True))
+    for stream in streams:
+        stream.cancel()
+    wait_until(lambda: not model_status(worker.stub, "two").work)
 
 
 def test_a_long_prompt_is_read_in_chunks_while_a_reply_goes_on(worker):
