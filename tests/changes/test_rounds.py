@@ -3,6 +3,7 @@
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import psutil
 
@@ -41,6 +42,9 @@ def test_twenty_rounds_under_load_cut_no_reply_and_what_was_added_outlasts_a_res
         models = boss.status().workers[0].models
         return any(it.name == "changing" and any(w.running for w in it.work) for it in models)
 
+    def has_whole_replies(count):
+        return min(whole["steady"], whole["changing"]) >= count or any(it.done() for it in loads)
+
     with Hub() as hub, ThreadPoolExecutor() as pool:
         env = hub.variables(tmp_path / "hf") | {"LAYAWAY_CACHE_DIR": str(tmp_path / "cache")}
         models = {"steady": scripted(step_seconds=0.02)}
@@ -58,6 +62,7 @@ def test_twenty_rounds_under_load_cut_no_reply_and_what_was_added_outlasts_a_res
                     server.configure(api_key=[f"key-{number}"])
                     assert boss.reload().applied == ["api_key"]
                     key[0] = f"key-{number}"
+                    wait_until(partial(has_whole_replies, number))
                     wait_until(is_writing)
                     boss.remove_model("changing")
             finally:
@@ -76,4 +81,4 @@ def test_twenty_rounds_under_load_cut_no_reply_and_what_was_added_outlasts_a_res
         hub.is_down = True
         with server, Client(server.address, api_key="boss") as boss:
             assert [model.name for model in boss.models()] == ["steady", "kept"]
-            assert boss.generate("Hi", model="kept", max_tokens=2).ids
+            assert boss.generate("Hi", model="kept", temperature=0, max_tokens=2).ids

@@ -15,6 +15,17 @@ def ready_workers(client):
     return {each.name for each in status.workers if each.health == router_pb2.WORKER_HEALTH_READY}
 
 
+def has_scorer(client):
+    """DNS lists a pod only some seconds after it is ready."""
+    status = client.stub.GetStatus(router_pb2.GetStatusRequest(), metadata=client.metadata)
+    return status.scorer.startswith("Laya is")
+
+
+def models(client):
+    listed = client.stub.ListModels(router_pb2.ListModelsRequest(), metadata=client.metadata)
+    return {model.name for model in listed.models}
+
+
 def names(pods):
     return {pod.name for pod in pods}
 
@@ -39,6 +50,9 @@ def test_every_probe_of_every_pod_passes(node):
 
 
 def test_a_request_passes_through_a_router_the_scorer_and_llama_cpp(node):
+    for router in node.running("router"):
+        with Client(node, router.address) as client:
+            wait_until(lambda it=client: has_scorer(it))
     with Client(node) as client:
         first, *_ = client.stream("Write a Python function to sort", model="auto", max_tokens=1)
         *_, last = client.stream("Hello", model="tiny", max_tokens=8)
@@ -75,6 +89,7 @@ def test_a_new_model_and_a_new_key_reach_the_pods_that_are_running(node):
     node.settle()
     with Client(node) as client:
         client.metadata = [("authorization", "Bearer another")]
+        wait_until(lambda: "added" in models(client))
         *_, last = client.stream("Hello", model="added", max_tokens=2)
     assert last.result.model == "added"
     assert node.running() == pods

@@ -10,6 +10,7 @@ import pytest
 
 from layaway.client import Client
 from layaway.shared.cores import core_budget
+from tests.support.holds import held
 from tests.support.scripted import scripted
 from tests.support.slow_link import SlowLink
 from tests.support.stack import ROOT, Process, wait_until
@@ -68,10 +69,11 @@ def test_the_go_example_resumes_a_reply_whose_router_is_lost(tmp_path):
         Client(server.address) as client,
     ):
         command = [*example, f"{first.address},{server.address}"]
-        with subprocess.Popen(command, stdout=subprocess.PIPE) as running:
+        with held(10) as release, subprocess.Popen(command, stdout=subprocess.PIPE) as running:
             assert running.stdout.readline() == b"worker: cpu\n"
             opening = running.stdout.read(3)
             first.cut()
+            release()
             said = (opening + running.stdout.readline()).decode()
             running.stdout.read()
         assert running.returncode == 0

@@ -25,6 +25,7 @@ from layaway.shared.errors import (
 )
 from layaway.v1 import fleet_pb2, fleet_pb2_grpc, router_pb2, router_pb2_grpc, worker_pb2
 from layaway.v1.generation_pb2 import SaveStateRequest
+from tests.support.holds import held
 from tests.support.machines import JoinedMachine
 from tests.support.scripted import scripted
 from tests.support.stack import Process, free_ports, wait_until
@@ -171,10 +172,12 @@ async def test_revoking_reaches_connections_that_are_open(site, member, tiny_lla
         with pytest.raises(grpc.RpcError, match="has been revoked"):
             while await call.read():
                 pass
-    await asyncio.sleep(0.5)  # The peer hears of it on a call of its own.
-    for link in (member.router, peer):
-        with pytest.raises(PermissionDenied):
-            await link.ask(link.weights.ReadChunk, member.chunk)
+    with pytest.raises(PermissionDenied):
+        await member.router.ask(member.router.weights.ReadChunk, member.chunk)
+    with pytest.raises(PermissionDenied):
+        async with asyncio.timeout(60):
+            while True:  # The peer hears of it on a call of its own.
+                await peer.ask(peer.weights.ReadChunk, member.chunk)
 
 
 def test_a_killed_worker_is_restarted_and_a_revoked_machines_reply_goes_on_elsewhere(site):
@@ -184,13 +187,15 @@ def test_a_killed_worker_is_restarted_and_a_revoked_machines_reply_goes_on_elsew
     wait_until(lambda: honest.worker(boss).pid not in (0, killed) and honest.serves(boss, "tiny"))
 
     boss.drain("cpu")
-    with boss.stream("Hi", model="tiny", max_tokens=2000, ignore_eos=True) as running:
+    options = {"model": "tiny", "max_tokens": 2000, "ignore_eos": True}
+    with held() as release, boss.stream("Hi", **options) as running:
         tokens = iter(running)
         written = len(next(tokens).ids)
         # Frozen, it can't stop by itself, so it is the router that must end the call.
         frozen = [honest.popen.pid, honest.worker(boss).pid]
         for pid in frozen:
             os.kill(pid, signal.SIGSTOP)
+        release()
         boss.drain("cpu", undo=True)
         boss.revoke("honest")
         assert written + sum(len(token.ids) for token in tokens) == 2000

@@ -5,6 +5,7 @@ import pytest
 
 from layaway.client import Client
 from tests.real_models.pulling import pull
+from tests.support.holds import HOLDABLE, held
 from tests.support.pictures import data_url, declaring, shape
 from tests.support.protocols import OVER_HTTP, over_grpc
 from tests.support.routing import child
@@ -19,7 +20,8 @@ PICTURES = [("red", "circle"), ("blue", "square"), ("green", "triangle")]
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     pull(SMOLVLM)
-    with Process(tmp_path_factory.mktemp("vision"), "serve", f"m={SMOLVLM}", device=["cpu"]) as it:
+    folder = tmp_path_factory.mktemp("vision")
+    with Process(folder, "serve", f"m={SMOLVLM}", device=["cpu"], **HOLDABLE) as it:
         yield it
 
 
@@ -61,11 +63,12 @@ def test_a_second_question_encodes_nothing_even_after_a_restart(server):
 
 def test_the_reply_survives_a_killed_worker(server):
     asked = conversation(shape("blue", "square"))
-    with Client(server.address) as client:
+    with Client(server.address) as client, held() as release:
         stream = client.stream(asked, temperature=0, max_tokens=24, min_tokens=24)
         for number, _ in enumerate(stream):
             if number == 0:
                 child(server, "cpu").kill()
+                release()
         reply = stream.reply
     lost, last = reply.timings.attempts
     assert 0 < lost.generated_tokens == 24 - last.generated_tokens < 24

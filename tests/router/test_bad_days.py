@@ -9,6 +9,7 @@ import pytest
 from layaway.v1 import generation_pb2 as pb
 from tests.support.calls import greedy, refused, reply, save
 from tests.support.ggufs import write_llama
+from tests.support.holds import held
 from tests.support.routing import fleet, health, streamed, summary, until_token, worker
 from tests.support.scripted import scripted
 from tests.support.slow_link import SlowLink
@@ -25,11 +26,12 @@ def test_a_load_that_kills_its_worker_is_charged_to_that_model(tmp_path):
         "huge": scripted("huge", load_seconds=0.2, load_fault="die"),
     }
     with Process(tmp_path, "serve", models=models) as server:
-        running = server.stub.Generate(greedy(model="healthy", max_tokens=150, speculation=False))
-        until_token(running)
-        for _ in range(3):
-            with refused("FAILED_PRECONDITION", "huge on cpu", "while it loaded this model"):
-                reply(server.stub, model="huge")
+        with held():
+            running = server.stub.Generate(greedy(model="healthy", max_tokens=150))
+            until_token(running)
+            for _ in range(3):
+                with refused("FAILED_PRECONDITION", "huge on cpu", "while it loaded this model"):
+                    reply(server.stub, model="huge")
         assert list(running)[-1].result.usage.completion_tokens == 150
         assert summary(server, "cpu").restarts == 2
         assert "may not fit in memory" in error_of(server, "cpu", "huge")
@@ -101,7 +103,7 @@ def test_a_slow_link_costs_neither_the_worker_nor_a_second_slow_transfer(behind_
         return request
 
     reply(router.stub, device="near")
-    assert router.stub.Route(next_turn("And?")).route.moved_from == "far"
+    wait_until(lambda: router.stub.Route(next_turn("And?")).route.moved_from == "far")
     assert streamed(router, next_turn("And?")).result.usage.reused_tokens < 100
     assert router.metric("layaway_router_migrations_total") == 0
     router.stub.ClearState(pb.ClearStateRequest(prefixes=True))

@@ -10,6 +10,7 @@ import pytest
 from benchmarks import faults
 from layaway.v1 import generation_pb2 as pb
 from tests.support.calls import greedy, refused, reply, save
+from tests.support.holds import HOLDABLE, held
 from tests.support.routing import (
     Streamed,
     child,
@@ -49,10 +50,18 @@ def server(tmp_path_factory):
         wait_idle(server)
 
 
-def test_every_worker_sees_the_time_and_seed_that_the_first_event_gave(server):
+def struck_once(server, request):
+    """The reply, whose scripted fault comes once, and only after its first token has arrived."""
     (server.folder / "once").unlink(missing_ok=True)
+    with held():
+        stream = server.stub.Generate(request, timeout=120)
+        begun = until_token(stream)
+    return Streamed([*begun, *stream])
+
+
+def test_every_worker_sees_the_time_and_seed_that_the_first_event_gave(server):
     request = greedy("die(20)", model="dated", max_tokens=40, speculation=False, time="")
-    moved = streamed(server, request)
+    moved = struck_once(server, request)
     first = moved.events[0].route
     assert moved.routes[-1].failovers == 1
     assert (first.seed, first.time) == (moved.result.seed, moved.result.time)
@@ -63,8 +72,7 @@ def test_every_worker_sees_the_time_and_seed_that_the_first_event_gave(server):
 
 
 def test_timings_cover_every_worker_that_wrote_the_reply(server):
-    (server.folder / "once").unlink(missing_ok=True)
-    result = streamed(server, greedy("die(20)", max_tokens=40, speculation=False)).result
+    result = struck_once(server, greedy("die(20)", max_tokens=40, speculation=False)).result
     timings, (died, finished) = result.timings, result.timings.attempts
     assert (died.outcome, finished.outcome) == ("unavailable", "ok")
     assert died.generated_tokens > 0
@@ -100,8 +108,7 @@ def test_timings_cover_every_worker_that_wrote_the_reply(server):
 )
 def test_the_client_sees_one_unbroken_reply(server, content, fields, text):
     request = greedy(content, **{"max_tokens": 200, "speculation": False} | fields)
-    (server.folder / "once").unlink(missing_ok=True)
-    broken, whole = streamed(server, request), streamed(server, request)
+    broken, whole = struck_once(server, request), streamed(server, request)
     assert [len(broken.routes), len(whole.routes)] == [2, 1]
     assert broken.events[1].HasField("token")
     assert (broken.text, broken.ids) == (whole.text, whole.ids)
@@ -161,15 +168,16 @@ def test_remote_workers_that_fail_freeze_and_die_are_left_and_taken_back(tmp_pat
         tmp_path, "a", {"m": scripted(step_seconds=0.002, fault_file=str(fault))}, preload=True
     )
     b = worker(tmp_path, "b", {"m": scripted(step_seconds=0.01)}, preload=True)
-    request = greedy(max_tokens=150)
+    request = greedy(max_tokens=150, speculation=False)
     with fleet(tmp_path, [a, b], stall_timeout=2) as router:
         expected = streamed(router, request).text
 
         def survives(blow):
             wait_until(lambda: health(router, "a") == "ready")
-            stream = router.stub.Generate(request)
-            begun = until_token(stream)
-            blow()
+            with held():
+                stream = router.stub.Generate(request)
+                begun = until_token(stream)
+                blow()
             done = Streamed([*begun, *stream])
             assert [route.worker for route in done.routes] == ["a", "b"]
             assert (done.text, done.result.worker) == (expected, "b")
@@ -214,10 +222,11 @@ def test_a_reply_that_lost_its_worker_waits_for_one_that_is_full(tmp_path):
         for each in (full, dying):
             expected = reply(each.stub, max_tokens=60, activate=True).text
         occupant = occupy(full)
-        stream = router.stub.Generate(greedy(max_tokens=60, speculation=False))
-        begun = until_token(stream)
-        assert overloads(full) == 1
-        dying.stop(signal.SIGKILL)
+        with held():
+            stream = router.stub.Generate(greedy(max_tokens=60, speculation=False))
+            begun = until_token(stream)
+            assert overloads(full) == 1
+            dying.stop(signal.SIGKILL)
         wait_until(lambda: overloads(full) >= 2)
         occupant.cancel()
         done = Streamed([*begun, *stream])
@@ -230,9 +239,10 @@ def test_a_reply_that_lost_its_worker_passes_a_full_one_for_a_free_one(tmp_path)
     others = {name: worker(tmp_path, name, models, preload=True) for name in "ab"}
     with fleet(tmp_path, [full, *others.values()], rules=[{"device": "full"}]) as router:
         occupant = occupy(full)
-        stream = router.stub.Generate(greedy(max_tokens=60))
-        begun = until_token(stream)
-        others.pop(Streamed(begun).routes[-1].worker).stop(signal.SIGKILL)
+        with held():
+            stream = router.stub.Generate(greedy(max_tokens=60))
+            begun = until_token(stream)
+            others.pop(Streamed(begun).routes[-1].worker).stop(signal.SIGKILL)
         assert [Streamed(list(stream)).result.worker] == list(others)
         assert overloads(full) == 2
         occupant.cancel()
@@ -272,10 +282,11 @@ def test_a_real_model_goes_on_with_valid_json_after_a_kill(tmp_path, smol):
         max_tokens=200,
         constraint={"json_schema": json.dumps(schema)},
     )
-    with Process(tmp_path, "serve", smol, ctx=512, threads=1) as server:
-        stream = server.stub.Generate(request)
-        begun = until_token(stream)
-        child(server, "cpu").kill()
+    with Process(tmp_path, "serve", smol, ctx=512, threads=1, **HOLDABLE) as server:
+        with held():
+            stream = server.stub.Generate(request)
+            begun = until_token(stream)
+            child(server, "cpu").kill()
         done = Streamed([*begun, *stream])
     assert done.routes[-1].failovers == 1
     assert done.text == done.result.text

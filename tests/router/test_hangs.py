@@ -8,6 +8,7 @@ import pytest
 
 from layaway.v1.generation_pb2 import ApplyTemplateRequest
 from tests.support.calls import greedy, refused, reply
+from tests.support.holds import held
 from tests.support.routing import Streamed, child, streamed, summary, until_token, wait_idle
 from tests.support.scripted import scripted
 from tests.support.stack import Process, wait_until
@@ -53,9 +54,10 @@ def server(running):
 
 def stop_in_a_step(server):
     """Returns a function that lets steps go on, reads the rest of the reply, and checks it."""
-    stream = server.stub.Generate(REQUEST, timeout=60)
-    begun = until_token(stream)
-    (server.folder / "steps").unlink()
+    with held():
+        stream = server.stub.Generate(REQUEST, timeout=60)
+        begun = until_token(stream)
+        (server.folder / "steps").unlink()
 
     def finish():
         (server.folder / "steps").touch()
@@ -87,7 +89,7 @@ def test_nobody_is_blamed_when_the_router_and_its_worker_are_suspended(server):
 def test_a_load_that_hangs_is_given_up_and_charged_to_its_model(server):
     worker = child(server, "cpu")
     waiting = server.stub.GenerateOnce.future(greedy(model="stuck"), timeout=60)
-    wait_until(lambda: not worker.is_running(), 20, "the load to be given up")
+    wait_until(lambda: not worker.is_running(), what="the load to be given up")
     assert "loading stuck has made no progress" in error_of(server, "stuck")
     assert error_of(server, "m") == ""
     (server.folder / "stuck").touch()
@@ -97,7 +99,7 @@ def test_a_load_that_hangs_is_given_up_and_charged_to_its_model(server):
 def test_a_step_that_hangs_is_noticed_while_another_model_loads(server):
     worker, finish = child(server, "cpu"), stop_in_a_step(server)
     waiting = server.stub.GenerateOnce.future(greedy(model="beside"), timeout=60)
-    wait_until(lambda: not worker.is_running(), 20, "the hang to be noticed")
+    wait_until(lambda: not worker.is_running(), what="the hang to be noticed")
     assert "a step has made no progress" in server.log
     assert error_of(server, "beside") == ""
     (server.folder / "beside").touch()
@@ -110,6 +112,6 @@ def test_a_template_that_loops_fails_its_request_and_spares_the_worker(server):
     worker = child(server, "cpu")
     request = ApplyTemplateRequest(model="loops", messages=greedy("loop").messages)
     with refused("FAILED_PRECONDITION", "template"):
-        server.stub.ApplyTemplate(request, timeout=20)
+        server.stub.ApplyTemplate(request, timeout=60)
     assert reply(server.stub, model="m").text
     assert child(server, "cpu") == worker

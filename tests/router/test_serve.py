@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import socket
 import subprocess
 import sys
 from contextlib import suppress
@@ -18,6 +19,8 @@ from layaway.shared.settings import Settings
 from layaway.v1 import generation_pb2 as pb
 from layaway.v1 import router_pb2
 from tests.support.calls import greedy, refused, reply, save, together
+from tests.support.holds import held
+from tests.support.keyed import http
 from tests.support.routing import PINNED, Streamed, child, health, status, summary, until_token
 from tests.support.scripted import scripted
 from tests.support.stack import ROOT, Process, wait_until
@@ -33,6 +36,11 @@ def gone(process):
     with suppress(psutil.NoSuchProcess):
         return process.status() == psutil.STATUS_ZOMBIE
     return True
+
+
+def is_listening(server):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", server.http_port)) == 0
 
 
 def test_a_worker_starts_once_when_first_picked_and_blocks_no_other(tmp_path):
@@ -131,13 +139,15 @@ def test_an_empty_worker_exits_and_its_state_is_still_there(tmp_path):
 
 @pytest.mark.parametrize("blow", [signal.SIGTERM, signal.SIGINT])
 def test_on_a_signal_it_turns_unready_finishes_its_stream_and_leaves_no_child(tmp_path, blow):
-    server = Process(tmp_path, "serve", models=MODELS, preload=True, drain_delay=0.3).start()
+    server = Process(tmp_path, "serve", models=MODELS, preload=True, drain_delay=2).start()
     try:
         family = children(server)
-        stream = server.stub.Generate(greedy(max_tokens=150))
-        begun = until_token(stream)
-        server.popen.send_signal(blow)
-        wait_until(lambda: httpx2.get(f"{server.url}/health").status_code == 503)
+        with held():
+            stream = server.stub.Generate(greedy(max_tokens=150))
+            begun = until_token(stream)
+            server.popen.send_signal(blow)
+            wait_until(lambda: http(server, "GET", "/health").status_code == 503)
+            wait_until(lambda: not is_listening(server))
         done = Streamed([*begun, *stream])
         assert (len(done.ids), len(done.routes)) == (150, 1)
         assert server.popen.wait(60) == 0

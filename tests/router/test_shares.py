@@ -12,6 +12,7 @@ from layaway.shared.settings import Settings
 from tests.http.test_every_protocol import ROUTES
 from tests.router.test_interruptions import REQUESTS
 from tests.support.calls import greedy
+from tests.support.holds import held
 from tests.support.scripted import scripted
 from tests.support.stack import LAYAWAY, Process, wait_until
 from tests.support.vocabulary import HERMES
@@ -83,9 +84,10 @@ def test_a_reply_that_is_paused_for_another_key_is_unchanged(client, case):
     options = {"max_tokens": 80, "speculation": False, "seed": 1, "model": "m"} | fields
     message, batch, person = greedy(content, **options), client("batch"), client("person")
     whole = batch.generate(message)
-    with batch.stream(message) as stream:
+    with held(tokens=8) as release, batch.stream(message) as stream:
         ids = list(next(iter(stream)).ids)
         assert person.generate("say(Hi)", model=message.model).text == "Hi"
+        release()
         ids += [each for token in stream for each in token.ids]
     reply = stream.reply
     assert [attempt.outcome for attempt in reply.timings.attempts] == ["paused", "ok"]

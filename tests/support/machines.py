@@ -1,4 +1,4 @@
-"""`layaway join` as a process, with a home of its own and nothing configured."""
+"""`layaway join` as a process, with a home of its own. Its one setting lets replies be held."""
 
 import os
 import signal
@@ -6,7 +6,8 @@ import subprocess
 from pathlib import Path
 
 from layaway.v1.router_pb2 import WORKER_HEALTH_READY
-from tests.support.stack import LAYAWAY
+from tests.support.holds import HOOK
+from tests.support.stack import LAYAWAY, ROOT
 
 
 class JoinedMachine:
@@ -21,6 +22,7 @@ class JoinedMachine:
     def start(self, *token):
         home = {"LAYAWAY_CACHE_DIR": "cache", "HF_HOME": "hub", "HF_HUB_CACHE": "hub"}
         env = os.environ | {key: str(self.folder / path) for key, path in home.items()}
+        env |= {"PYTHONPATH": str(ROOT), "LAYAWAY_BEFORE_LOAD": HOOK}
         command = [*self._launcher, LAYAWAY, "join", *token, f"--name={self.name}"]
         with (self.folder / "log").open("ab") as log:
             self.popen = subprocess.Popen(

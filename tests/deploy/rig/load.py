@@ -28,8 +28,8 @@ class Reply:
 
 
 class Client:
-    def __init__(self, node):
-        address = node.network.service_addresses["layaway"]
+    def __init__(self, node, address=None):
+        address = address or node.network.service_addresses["layaway"]
         self._name = f"layaway.{node.namespace}.svc"
         authority = node.secret("tls")["ca.crt"]
         key = f"Bearer {node.secret('layaway-keys')['api-keys']}"

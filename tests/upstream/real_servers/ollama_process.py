@@ -61,6 +61,7 @@ class Ollama:
 
     def kill(self):
         with suppress(psutil.NoSuchProcess):
+            self._popen.suspend()  # Listing its children takes long enough for a reply to end.
             for process in (self._popen, *self._popen.children(recursive=True)):
                 process.kill()
         self._popen.wait()

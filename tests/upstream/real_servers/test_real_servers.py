@@ -16,6 +16,7 @@ from benchmarks.servers import Peer
 from layaway.v1 import generation_pb2 as pb
 from layaway.v1 import router_pb2, worker_pb2
 from tests.real_models.pulling import GRANITE, pull
+from tests.support.holds import HOLDABLE, held
 from tests.support.stack import Process, wait_until
 from tests.support.tool_prompts import TOOLS
 from tests.upstream.real_servers.ollama_process import GRANITE_TEMPLATE, Ollama
@@ -49,6 +50,7 @@ def fleet(tmp_path_factory):
             threads=1,
             ctx=512,
             stream_interval=0,
+            **HOLDABLE,
         )
         stack.enter_context(server)
 
@@ -57,6 +59,7 @@ def fleet(tmp_path_factory):
                 it.name: it for it in server.stub.GetStatus(router_pb2.GetStatusRequest()).workers
             }
 
+        wait_until(lambda: all(workers()[name].models for name in servers))
         client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="dummy", max_retries=0)
         yield SimpleNamespace(server=server, client=client, workers=workers, **servers)
 
@@ -84,17 +87,22 @@ def interrupted(fleet, first, then, kill):
 
     for each in others:
         drain(each)
-    texts, workers = [], []
-    for event in stub.Generate(ask()):
-        workers += [event.route.worker] if event.HasField("route") else []
-        texts += [event.token.text] if event.token.text else []
-        if event.token.text and len(texts) == 6:
-            drain(then, undo=True)
-            kill()
+    text, workers, is_killed = "", [], False
+    # Only our own worker can be held, so nothing else is left to do when the time to kill comes.
+    with held(tokens=10) as release:
+        for event in stub.Generate(ask()):
+            if event.HasField("route"):
+                workers.append(event.route.worker)
+                drain(then, undo=True)
+            text += event.token.text
+            if len(text.split()) >= 3 and not is_killed:
+                kill()
+                release()
+                is_killed = True
     for each in others:
         drain(each, undo=True)
     assert workers == [first, then]
-    return "".join(texts), event.result
+    return text, event.result
 
 
 def test_each_server_is_recognised_and_joined_to_our_models(fleet):
