@@ -7,6 +7,7 @@ import httpx2
 import openai
 import pytest
 
+from layaway.router.api.console.controls import CONTROLS
 from layaway.router.api.console.routes import CONSOLE
 from layaway.router.api.http.origins import Origins
 from layaway.router.api.http_app import ROUTES
@@ -53,7 +54,8 @@ def test_every_route_refuses_a_missing_or_wrong_key(keyed, method, path):
         if not path.startswith(("/v1/messages", "/api/")):  # These have errors of their own.
             assert response.json()["error"]["code"] == "invalid_api_key"
         assert response.headers["x-request-id"]
-    assert keyed.request(method, path, headers=ALICE).status_code in (200, 400)
+    admitted = (403,) if path in CONTROLS else (200, 400)
+    assert keyed.request(method, path, headers=ALICE).status_code in admitted
 
 
 @pytest.mark.parametrize("path", ["/", "/health", "/health/live", "/metrics"])

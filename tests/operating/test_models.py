@@ -10,6 +10,7 @@ import ollama
 import pytest
 
 from layaway.client import Client
+from layaway.router.api.console.controls import CONTROLS
 from layaway.router.fleet.overlay import AddedModel, Overlay
 from layaway.router.requests.administration import authorize
 from layaway.shared.errors import (
@@ -156,6 +157,8 @@ def test_without_keys_no_other_page_or_proxy_changes_the_models(server, headers)
     for method, path in (("POST", "pull"), ("DELETE", "delete")):
         url, body = f"{server.url}/api/{path}", {"model": "acme/absent"}
         assert httpx2.request(method, url, json=body, headers=headers).status_code == 403
+    for path in CONTROLS:
+        assert httpx2.post(server.url + path, json={}, headers=headers).status_code == 403
 
 
 def test_the_servers_own_page_may_and_a_grpc_proxy_may_not(server):

@@ -5,6 +5,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2
 
+from layaway.router.api.console.controls import CONTROLS
 from layaway.router.api.console.routes import CONSOLE
 from layaway.router.api.http_app import ROUTES
 from layaway.v1 import generation_pb2 as pb
@@ -81,8 +82,11 @@ def test_every_route_refuses_a_missing_or_wrong_key(fleet, method, path):
         response = http(fleet.router, method, path, headers)
         assert response.status_code == 401, headers
         assert response.headers["www-authenticate"].startswith("Bearer")
-    for headers in (bearer(USER), [("x-api-key", USER)], bearer(OPERATOR)):
-        assert http(fleet.router, method, path, headers).status_code in (200, 400, 404)
+    admitted = (200, 400, 404)
+    for headers in (bearer(USER), [("x-api-key", USER)]):
+        status = http(fleet.router, method, path, headers).status_code
+        assert status in ((403,) if path in CONTROLS else admitted)
+    assert http(fleet.router, method, path, bearer(OPERATOR)).status_code in admitted
 
 
 @pytest.mark.parametrize("path", ["/status/", "//status", "/health/%2e%2e/status", "/metrics/x"])

@@ -14,6 +14,7 @@ from layaway.client.requests import Input, Messages, Options, Raw, Text, build_r
 from layaway.client.routers import Routers, Tries
 from layaway.shared.errors import LayawayError
 from layaway.shared.runtime.channels import write_all
+from layaway.shared.status import status_request
 from layaway.v1 import generation_pb2 as pb
 from layaway.v1 import router_pb2
 from layaway.v1.route_pb2 import Route
@@ -203,8 +204,8 @@ class AsyncClient:
             (await self._call(self._stub.ListModels, router_pb2.ListModelsRequest())).models
         )
 
-    async def status(self) -> router_pb2.RouterStatus:
-        return await self._call(self._stub.GetStatus, router_pb2.GetStatusRequest())
+    async def status(self, *, filter: str = "", search: str = "") -> router_pb2.RouterStatus:
+        return await self._call(self._stub.GetStatus, status_request(filter, search))
 
     async def load(self, model: str = "", *, worker: str = "") -> ModelStatus:
         request = router_pb2.WorkerModelRequest(model=model, worker=worker)

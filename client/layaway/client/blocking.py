@@ -13,6 +13,7 @@ from layaway.client.replies import OnProgress, Reply, StreamBase, batch_outcomes
 from layaway.client.requests import Input, Messages, Options, Raw, Text, build_request
 from layaway.client.routers import Routers, Tries
 from layaway.shared.errors import LayawayError
+from layaway.shared.status import status_request
 from layaway.v1 import generation_pb2 as pb
 from layaway.v1 import router_pb2
 from layaway.v1.route_pb2 import Route
@@ -190,8 +191,9 @@ class Client:
     def models(self) -> list[router_pb2.ModelSummary]:
         return list(self._call(self._stub.ListModels, router_pb2.ListModelsRequest()).models)
 
-    def status(self) -> router_pb2.RouterStatus:
-        return self._call(self._stub.GetStatus, router_pb2.GetStatusRequest())
+    def status(self, *, filter: str = "", search: str = "") -> router_pb2.RouterStatus:
+        """`filter`, such as "failed" or "slow_start", and `search` pick its timelines."""
+        return self._call(self._stub.GetStatus, status_request(filter, search))
 
     def load(self, model: str = "", *, worker: str = "") -> ModelStatus:
         """This and the four below need the operator's key, if the server has keys."""

@@ -21,6 +21,44 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class _TimelineFilter:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _TimelineFilterEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_TimelineFilter.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    TIMELINE_FILTER_UNSPECIFIED: _TimelineFilter.ValueType  # 0
+    """The latest."""
+    TIMELINE_FILTER_RUNNING: _TimelineFilter.ValueType  # 1
+    """Those that haven't ended."""
+    TIMELINE_FILTER_FAILED: _TimelineFilter.ValueType  # 2
+    """Those that ended as neither "ok" nor "cancelled"."""
+    TIMELINE_FILTER_INTERRUPTED: _TimelineFilter.ValueType  # 3
+    """Those with a pause, a move or a failover."""
+    TIMELINE_FILTER_SLOW_START: _TimelineFilter.ValueType  # 4
+    """The longest wait for a first token comes first."""
+    TIMELINE_FILTER_LONGEST: _TimelineFilter.ValueType  # 5
+    """The longest comes first."""
+
+class TimelineFilter(_TimelineFilter, metaclass=_TimelineFilterEnumTypeWrapper):
+    """Picks among the timelines that a router keeps: the latest 512, and 256 earlier ones that failed,
+    were interrupted or still ran.
+    """
+
+TIMELINE_FILTER_UNSPECIFIED: TimelineFilter.ValueType  # 0
+"""The latest."""
+TIMELINE_FILTER_RUNNING: TimelineFilter.ValueType  # 1
+"""Those that haven't ended."""
+TIMELINE_FILTER_FAILED: TimelineFilter.ValueType  # 2
+"""Those that ended as neither "ok" nor "cancelled"."""
+TIMELINE_FILTER_INTERRUPTED: TimelineFilter.ValueType  # 3
+"""Those with a pause, a move or a failover."""
+TIMELINE_FILTER_SLOW_START: TimelineFilter.ValueType  # 4
+"""The longest wait for a first token comes first."""
+TIMELINE_FILTER_LONGEST: TimelineFilter.ValueType  # 5
+"""The longest comes first."""
+Global___TimelineFilter: _TypeAlias = TimelineFilter  # noqa: Y015
+
 class _WorkerHealth:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -228,12 +266,23 @@ class GetStatusRequest(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    FILTER_FIELD_NUMBER: _builtins.int
+    SEARCH_FIELD_NUMBER: _builtins.int
+    filter: Global___TimelineFilter.ValueType
+    """Which timelines to send. With this or a search, the decisions are those of the timelines sent."""
+    search: _builtins.str
+    """Words that a timeline must all have, in its request id, model, key, outcome or workers, or as
+    its whole id. Case doesn't matter. Default: none.
+    """
     def __init__(
         self,
+        *,
+        filter: Global___TimelineFilter.ValueType = ...,
+        search: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["filter", b"filter", "search", b"search"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -255,6 +304,10 @@ class RouterStatus(_message.Message):
     MACHINES_FIELD_NUMBER: _builtins.int
     TIMELINES_FIELD_NUMBER: _builtins.int
     KEYS_FIELD_NUMBER: _builtins.int
+    CALLER_FIELD_NUMBER: _builtins.int
+    TRAFFIC_FIELD_NUMBER: _builtins.int
+    RUNS_MODELS_FIELD_NUMBER: _builtins.int
+    OWN_MODELS_FIELD_NUMBER: _builtins.int
     policy: _builtins.str
     """The policy in use."""
     in_flight: _builtins.int
@@ -265,6 +318,8 @@ class RouterStatus(_message.Message):
     """How the scorer is doing, in a few words for people."""
     http_port: _builtins.int
     """The port that it was told to serve HTTP on; 0 if it was left to pick one."""
+    runs_models: _builtins.bool
+    """It is `layaway serve`, which takes new models and machines."""
     @_builtins.property
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___WorkerSummary]:
         """The local workers, then the remote ones."""
@@ -285,6 +340,18 @@ class RouterStatus(_message.Message):
     def keys(self) -> _containers.RepeatedCompositeFieldContainer[Global___KeyUsage]:
         """Every key for an operator, and only their own for anyone else."""
 
+    @_builtins.property
+    def caller(self) -> Global___CallerSummary:
+        """Who asked."""
+
+    @_builtins.property
+    def traffic(self) -> Global___RecentTraffic:
+        """Only an operator is sent it."""
+
+    @_builtins.property
+    def own_models(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The models that it runs itself, and so can remove."""
+
     def __init__(
         self,
         *,
@@ -298,14 +365,104 @@ class RouterStatus(_message.Message):
         machines: _abc.Iterable[Global___MachineSummary] | None = ...,
         timelines: _abc.Iterable[Global___RequestTimeline] | None = ...,
         keys: _abc.Iterable[Global___KeyUsage] | None = ...,
+        caller: Global___CallerSummary | None = ...,
+        traffic: Global___RecentTraffic | None = ...,
+        runs_models: _builtins.bool = ...,
+        own_models: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller", "traffic", b"traffic"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["decisions", b"decisions", "http_port", b"http_port", "in_flight", b"in_flight", "keys", b"keys", "machines", b"machines", "policy", b"policy", "scorer", b"scorer", "timelines", b"timelines", "waiting", b"waiting", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller", "decisions", b"decisions", "http_port", b"http_port", "in_flight", b"in_flight", "keys", b"keys", "machines", b"machines", "own_models", b"own_models", "policy", b"policy", "runs_models", b"runs_models", "scorer", b"scorer", "timelines", b"timelines", "traffic", b"traffic", "waiting", b"waiting", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___RouterStatus: _TypeAlias = RouterStatus  # noqa: Y015
+
+@_typing.final
+class CallerSummary(_message.Message):
+    """A caller, as the router sees it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: _builtins.int
+    OPERATOR_FIELD_NUMBER: _builtins.int
+    ADMINISTRATOR_FIELD_NUMBER: _builtins.int
+    key: _builtins.str
+    """The name of its key, as in KeyUsage."""
+    operator: _builtins.bool
+    """It may make the operator's calls, and sees every key's requests."""
+    administrator: _builtins.bool
+    """It may also make AddModel and the calls after it, and use the console's controls."""
+    def __init__(
+        self,
+        *,
+        key: _builtins.str = ...,
+        operator: _builtins.bool = ...,
+        administrator: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["administrator", b"administrator", "key", b"key", "operator", b"operator"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CallerSummary: _TypeAlias = CallerSummary  # noqa: Y015
+
+@_typing.final
+class RecentTraffic(_message.Message):
+    """The requests for a reply that this router has had in the last five minutes, from every key."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INTERVAL_SECONDS_FIELD_NUMBER: _builtins.int
+    LAST_INTERVAL_SECONDS_FIELD_NUMBER: _builtins.int
+    GENERATED_TOKENS_FIELD_NUMBER: _builtins.int
+    FIRST_TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
+    FIRST_TOKEN_MEDIAN_SECONDS_FIELD_NUMBER: _builtins.int
+    FIRST_TOKEN_P95_SECONDS_FIELD_NUMBER: _builtins.int
+    REQUESTS_FIELD_NUMBER: _builtins.int
+    FAILURES_FIELD_NUMBER: _builtins.int
+    interval_seconds: _builtins.float
+    """The length of an interval, in seconds."""
+    last_interval_seconds: _builtins.float
+    """How much of the last interval has passed, in seconds."""
+    first_token_median_seconds: _builtins.float
+    """The median of those times over all the intervals, in seconds; 0 if there are none."""
+    first_token_p95_seconds: _builtins.float
+    """Their 95th percentile, in seconds; 0 if there are none."""
+    requests: _builtins.int
+    """The requests that have ended."""
+    failures: _builtins.int
+    """Of those, the ones that ended as neither "ok" nor "cancelled"."""
+    @_builtins.property
+    def generated_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The tokens written in each interval, oldest first."""
+
+    @_builtins.property
+    def first_token_seconds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """Each interval's median time from a request's arrival to its first token, in seconds; 0 if it
+        had no first token. At most 256 are timed in an interval.
+        """
+
+    def __init__(
+        self,
+        *,
+        interval_seconds: _builtins.float = ...,
+        last_interval_seconds: _builtins.float = ...,
+        generated_tokens: _abc.Iterable[_builtins.int] | None = ...,
+        first_token_seconds: _abc.Iterable[_builtins.float] | None = ...,
+        first_token_median_seconds: _builtins.float = ...,
+        first_token_p95_seconds: _builtins.float = ...,
+        requests: _builtins.int = ...,
+        failures: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failures", b"failures", "first_token_median_seconds", b"first_token_median_seconds", "first_token_p95_seconds", b"first_token_p95_seconds", "first_token_seconds", b"first_token_seconds", "generated_tokens", b"generated_tokens", "interval_seconds", b"interval_seconds", "last_interval_seconds", b"last_interval_seconds", "requests", b"requests"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RecentTraffic: _TypeAlias = RecentTraffic  # noqa: Y015
 
 @_typing.final
 class KeyUsage(_message.Message):
@@ -398,6 +555,8 @@ class WorkerSummary(_message.Message):
     RESTARTS_FIELD_NUMBER: _builtins.int
     MEMORY_BUDGET_BYTES_FIELD_NUMBER: _builtins.int
     MEMORY_USED_BYTES_FIELD_NUMBER: _builtins.int
+    OUTAGES_FIELD_NUMBER: _builtins.int
+    DRAINED_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The name that requests and operators use. Its address until a remote worker has answered."""
     device: _builtins.str
@@ -422,9 +581,15 @@ class WorkerSummary(_message.Message):
     """What ACTIVE models may take of the device, in bytes; 0 when unknown."""
     memory_used_bytes: _builtins.int
     """What they take, in bytes."""
+    drained: _builtins.bool
+    """An operator has drained it, and hasn't undone that. Its health may still say that it is down."""
     @_builtins.property
     def models(self) -> _containers.RepeatedCompositeFieldContainer[_worker_pb2.ModelStatus]:
         """Its models, with states, speeds and work, but no conversations and no request ids."""
+
+    @_builtins.property
+    def outages(self) -> _containers.RepeatedCompositeFieldContainer[Global___WorkerOutage]:
+        """The latest times that it went down, newest first; at most 8."""
 
     def __init__(
         self,
@@ -442,16 +607,44 @@ class WorkerSummary(_message.Message):
         restarts: _builtins.int = ...,
         memory_budget_bytes: _builtins.int = ...,
         memory_used_bytes: _builtins.int = ...,
+        outages: _abc.Iterable[Global___WorkerOutage] | None = ...,
+        drained: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_pid", b"_pid", "pid", b"pid"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pid", b"_pid", "address", b"address", "description", b"description", "device", b"device", "health", b"health", "in_flight", b"in_flight", "last_error", b"last_error", "local", b"local", "memory_budget_bytes", b"memory_budget_bytes", "memory_used_bytes", b"memory_used_bytes", "models", b"models", "name", b"name", "pid", b"pid", "restarts", b"restarts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pid", b"_pid", "address", b"address", "description", b"description", "device", b"device", "drained", b"drained", "health", b"health", "in_flight", b"in_flight", "last_error", b"last_error", "local", b"local", "memory_budget_bytes", b"memory_budget_bytes", "memory_used_bytes", b"memory_used_bytes", "models", b"models", "name", b"name", "outages", b"outages", "pid", b"pid", "restarts", b"restarts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__pid: _TypeAlias = _typing.Literal["pid"]  # noqa: Y015
     _WhichOneofArgType__pid: _TypeAlias = _typing.Literal["_pid", b"_pid"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__pid) -> _WhichOneofReturnType__pid | None: ...
 
 Global___WorkerSummary: _TypeAlias = WorkerSummary  # noqa: Y015
+
+@_typing.final
+class WorkerOutage(_message.Message):
+    """One time that a worker went down."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    UNIX_SECONDS_FIELD_NUMBER: _builtins.int
+    CAUSE_FIELD_NUMBER: _builtins.int
+    unix_seconds: _builtins.float
+    """When the router noticed, in seconds since 1970."""
+    cause: _builtins.str
+    """Why, in words for people."""
+    def __init__(
+        self,
+        *,
+        unix_seconds: _builtins.float = ...,
+        cause: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "unix_seconds", b"unix_seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WorkerOutage: _TypeAlias = WorkerOutage  # noqa: Y015
 
 @_typing.final
 class RoutingDecision(_message.Message):
@@ -528,18 +721,30 @@ class RequestTimeline(_message.Message):
     OUTCOME_FIELD_NUMBER: _builtins.int
     SPANS_FIELD_NUMBER: _builtins.int
     KEY_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    REUSED_TOKENS_FIELD_NUMBER: _builtins.int
+    COMPLETION_TOKENS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Unique, unlike request_id."""
     request_id: _builtins.str
     """The call's x-request-id."""
     model: _builtins.str
-    """The model's name. Empty until the request has been given one."""
+    """The model's name: as the caller gave it, which may be empty, until the router has picked one."""
     unix_seconds: _builtins.float
     """When it arrived, in seconds since 1970."""
     outcome: _builtins.str
     """How it ended: "ok", or a status code in lower case. Empty until then."""
     key: _builtins.str
     """The name of the caller's key, as in KeyUsage."""
+    error: _builtins.str
+    """Why it failed, in at most 500 characters. Empty for an error that might quote the request."""
+    prompt_tokens: _builtins.int
+    """The length of its prompt, in tokens; 0 unless the outcome is "ok"."""
+    reused_tokens: _builtins.int
+    """Of those, the ones taken from a cache and not computed."""
+    completion_tokens: _builtins.int
+    """The tokens in its reply, so far."""
     @_builtins.property
     def spans(self) -> _containers.RepeatedCompositeFieldContainer[Global___TimelineSpan]:
         """In order; at most 64. Of more, the first 32 and the latest 32 are kept."""
@@ -554,10 +759,14 @@ class RequestTimeline(_message.Message):
         outcome: _builtins.str = ...,
         spans: _abc.Iterable[Global___TimelineSpan] | None = ...,
         key: _builtins.str = ...,
+        error: _builtins.str = ...,
+        prompt_tokens: _builtins.int = ...,
+        reused_tokens: _builtins.int = ...,
+        completion_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "key", b"key", "model", b"model", "outcome", b"outcome", "request_id", b"request_id", "spans", b"spans", "unix_seconds", b"unix_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["completion_tokens", b"completion_tokens", "error", b"error", "id", b"id", "key", b"key", "model", b"model", "outcome", b"outcome", "prompt_tokens", b"prompt_tokens", "request_id", b"request_id", "reused_tokens", b"reused_tokens", "spans", b"spans", "unix_seconds", b"unix_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

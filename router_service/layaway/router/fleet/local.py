@@ -103,6 +103,8 @@ class LocalWorker(WorkerHandle):
         log.info("worker %s %s", self.name, ending)
         if self._started_at:
             raise Unavailable(f"it {ending} as it started")
+        if self._went_down:
+            self.outages[0].cause += f", and its process {ending}"
 
     def _start_failed(self, error: LayawayError) -> None:
         """A death may be bad luck, and is tried again; a refusal would only be repeated."""

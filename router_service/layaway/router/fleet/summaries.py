@@ -41,6 +41,8 @@ def worker_summary(worker: WorkerHandle) -> router_pb2.WorkerSummary:
         address=worker.address if isinstance(worker, RemoteWorker) else address,
         last_error=worker.last_error,
         restarts=worker.restarts,
+        outages=worker.outages,
+        drained=worker.drained,
         memory_budget_bytes=status.memory_budget_bytes,
         memory_used_bytes=status.memory_used_bytes,
     )

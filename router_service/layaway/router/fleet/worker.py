@@ -3,10 +3,11 @@
 import asyncio
 import logging
 from abc import ABC, abstractmethod
+from collections import deque
 from contextlib import suppress
 from copy import deepcopy
 from enum import Enum
-from time import monotonic
+from time import monotonic, time
 from typing import Protocol
 
 from layaway.router import metrics
@@ -18,10 +19,12 @@ from layaway.router.fleet.statuses import update_view
 from layaway.router.scheduling.view import WorkerView
 from layaway.shared.errors import DeadlineExceeded, LayawayError
 from layaway.v1 import worker_pb2
+from layaway.v1.router_pb2 import WorkerOutage
 
 log = logging.getLogger(__name__)
 
 TICK = 0.25
+_OUTAGES_KEPT = 8
 
 
 class Health(Enum):
@@ -61,10 +64,12 @@ class WorkerHandle(ABC):
         """The latest, which outlives the link."""
         self.link: Link | None = None
         self.last_error = ""
+        self.drained = False
         self.restarts = 0
+        self.outages: deque[WorkerOutage] = deque(maxlen=_OUTAGES_KEPT)
+        """Newest first."""
         self._registry = registry
         self._stall_timeout = stall_timeout
-        self._drained = False
         self._went_down = False
         self._ejection: asyncio.TimerHandle | None = None
         """Set while it is out of rotation. It fires when the back-off is over."""
@@ -82,7 +87,7 @@ class WorkerHandle(ABC):
     def health(self) -> Health:
         if self._ejection or self.status.outage:
             return Health.DOWN
-        if self._drained or (self.link and self.link.draining):
+        if self.drained or (self.link and self.link.draining):
             return Health.DRAINING
         return Health.READY if self.link else self._health_without_link()
 
@@ -106,7 +111,7 @@ class WorkerHandle(ABC):
         return next(found, worker_pb2.ModelStatus(name=name))
 
     def set_drained(self, drained: bool) -> None:
-        self._drained = drained
+        self.drained = drained
         self._notify()
 
     def forget_status(self) -> None:
@@ -207,6 +212,8 @@ class WorkerHandle(ABC):
         self._notify()
 
     def _store_status(self, status: worker_pb2.WorkerStatus) -> None:
+        if status.outage and not self.status.outage:
+            self._note_outage(status.outage)
         self.status = status
         self.last_error = status.outage or self.last_error
         update_view(self.view, status, monotonic())
@@ -225,6 +232,8 @@ class WorkerHandle(ABC):
         if link is self.link and not link.draining:
             self._went_down = True
             link.fatal_load = "" if in_steps else self._load_failures.charge(self.status, reason)
+            loading = f" while it loaded {link.fatal_load}" if link.fatal_load else ""
+            self._note_outage(reason + loading)
             # Its back-off starts afresh if a model is at fault, or if it was writing tokens.
             if link.fatal_load or any(request.generated_tokens for request in self.view.requests):
                 self._deaths.reset()
@@ -232,6 +241,9 @@ class WorkerHandle(ABC):
         elif not (link.cut_reason or link.draining or self._went_down):
             self._unreachable(reason)
         self.disconnect(link, reason)
+
+    def _note_outage(self, cause: str) -> None:
+        self.outages.appendleft(WorkerOutage(unix_seconds=time(), cause=cause))
 
     def _unreachable(self, reason: str) -> None:
         self.last_error = reason

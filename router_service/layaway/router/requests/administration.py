@@ -96,6 +96,13 @@ class Administration:
     def machines(self) -> list[pb.MachineSummary]:
         return self._membership.summaries() if self._membership else []
 
+    @property
+    def runs_models(self) -> bool:
+        return self._membership is not None
+
+    def own_models(self) -> list[str]:
+        return list(self._catalog.settings.models) if self.runs_models else []
+
     def _require_membership(self) -> Membership:
         if self._membership is None:
             raise FailedPrecondition(
@@ -104,10 +111,14 @@ class Administration:
         return self._membership
 
 
+def is_administrator(caller: Caller) -> bool:
+    # A caller with a key has a tenant, and one who is the operator for want of keys has none.
+    return caller.operator and (bool(caller.tenant) or caller.local)
+
+
 def authorize(action: str, caller: Caller) -> None:
     caller.require_operator(action)
-    # A caller with a key has a tenant, and one who is the operator for want of keys has none.
-    if not (caller.tenant or caller.local):
+    if not is_administrator(caller):
         raise PermissionDenied(
             f"this server has no --operator-key, so it takes {action} only from its own "
             "machine, and not through a proxy or from another site's page"

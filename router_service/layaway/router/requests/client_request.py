@@ -47,6 +47,7 @@ class ClientRequest(Request, ABC, Generic[Response]):
         self.caller = replace(caller, call_id=self.id, share=share.label)
         self._call = caller
         self.timeline = Timeline(self.caller)
+        self.timeline.set_model(self.model)
         self.session_name = session_name
         if session_name:
             self.session = session_hash(caller.tenant, session_name)

@@ -11,7 +11,7 @@ from layaway.router.kv.drain import Drainer
 from layaway.router.kv.prefix_index import PrefixIndex
 from layaway.router.kv.sessions import Sessions
 from layaway.router.requests.accounts import Accounts
-from layaway.router.requests.administration import Administration
+from layaway.router.requests.administration import Administration, is_administrator
 from layaway.router.requests.classification import RequestClassifier
 from layaway.router.requests.client_request import UnaryRequest, UploadRequest
 from layaway.router.requests.corpus import CorpusCalls, estimate_tokens
@@ -154,17 +154,27 @@ class Gateway:
         self, request: router_pb2.GetStatusRequest, caller: Caller
     ) -> router_pb2.RouterStatus:
         scorer = await self.scorer.state()
+        history, administration = self._loop.history, self.administration
+        timelines, decisions = history.seen_by(caller, request)
         return router_pb2.RouterStatus(
             workers=map(summaries.worker_summary, self._fleet.workers),
             policy=self._scheduler.policy.name,
             in_flight=self._scheduler.in_flight,
             waiting=self._scheduler.waiting,
-            decisions=self._loop.history.seen_by(caller),
-            timelines=self._loop.history.timelines_seen_by(caller),
+            decisions=decisions,
+            timelines=timelines,
             keys=self.accounts.seen_by(caller),
             scorer=scorer,
             http_port=self._http_port,
-            machines=self.administration.machines(),
+            machines=administration.machines(),
+            caller=router_pb2.CallerSummary(
+                key=caller.key_name,
+                operator=caller.operator,
+                administrator=is_administrator(caller),
+            ),
+            traffic=history.traffic.read() if caller.operator else None,
+            runs_models=administration.runs_models,
+            own_models=administration.own_models(),
         )
 
     async def _look_up(self, rpc: str, request: TokenRequest, caller: Caller) -> Any:

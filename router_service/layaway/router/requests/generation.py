@@ -18,6 +18,7 @@ from layaway.router.kv.prefix_index import CachedConversation
 from layaway.router.requests import timeline
 from layaway.router.requests.client_request import ClientRequest
 from layaway.router.requests.history import History, describe_placement
+from layaway.router.requests.traffic import Traffic
 from layaway.router.requests.written import WrittenReply
 from layaway.router.scheduling.cost_model import CacheHit, Placement
 from layaway.router.scheduling.request import Interruption
@@ -92,6 +93,8 @@ class GenerationRequest(ClientRequest[pb.Result]):
         """In words, what the scorer was asked and didn't answer."""
         self.result = pb.Result()
         self._emit = emit
+        self._traffic: Traffic
+        """The history's, from `record` on."""
         self._received_before = len(message.resume_ids)
         self._attempts: list[pb.Attempt] = []
         self._paused_usages: list[pb.Usage] = []
@@ -113,12 +116,15 @@ class GenerationRequest(ClientRequest[pb.Result]):
     @contextmanager
     def record(self, history: History) -> Iterator[None]:
         history.add_timeline(self.timeline, self.caller)
+        self._traffic = history.traffic
         try:
             yield
+            self.timeline.finish(self.usage())
         except BaseException as error:
-            self.timeline.end(outcome_of(error))
+            self.timeline.fail(error)
             raise
-        self.timeline.end("ok")
+        finally:
+            self._traffic.count_end(timeline.has_failed(self.timeline.read()))
 
     @contextmanager
     def attempt(self, history: History) -> Iterator[None]:
@@ -233,11 +239,14 @@ class GenerationRequest(ClientRequest[pb.Result]):
             else:
                 self._prefill_began_at, self._first_token_at = self._placed_at, now
                 metrics.FIRST_TOKEN.labels(self.model).observe(now - self.arrived_at)
+                self._traffic.count_first_token(now - self.arrived_at)
             if not self.generated_tokens:
                 self.first_token_at = now
                 self.timeline.enter(timeline.DECODE, worker.name)
             self._last_token_at = now
             self.generated_tokens += count
+            self.timeline.count_tokens(count)
+            self._traffic.count_tokens(count)
         if result is None:
             raise Unavailable("the worker ended the reply with no result")
         return result

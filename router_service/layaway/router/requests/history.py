@@ -1,12 +1,14 @@
-"""Placements as callers see them, and the latest placements and timelines for the status."""
+"""Placements as callers see them, and the latest placements, timelines and traffic."""
 
 import time
 from collections import deque
-from collections.abc import Iterable
-from itertools import islice
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
 from typing import TypeVar
 
-from layaway.router.requests.timeline import Timeline
+from layaway.router.requests.timeline import Timeline, has_failed
+from layaway.router.requests.timeline_search import search, was_interrupted
+from layaway.router.requests.traffic import Traffic
 from layaway.router.scheduling.cost_model import Estimate, Placement
 from layaway.shared.runtime.auth import Caller
 from layaway.v1 import route_pb2, router_pb2
@@ -15,6 +17,7 @@ _MAX_CANDIDATES = 16
 _SHOWN = 50
 # More are kept than shown, so that a busy key doesn't crowd out a quiet one's.
 _KEPT = 512
+_NOTABLE_KEPT = 256
 
 _Kept = TypeVar("_Kept")
 
@@ -24,7 +27,10 @@ class History:
 
     def __init__(self) -> None:
         self._decisions: deque[tuple[str, router_pb2.RoutingDecision]] = deque(maxlen=_KEPT)
-        self._timelines: deque[tuple[str, Timeline]] = deque(maxlen=_KEPT)
+        self._timelines: deque[tuple[str, Timeline]] = deque()
+        self._notable: deque[tuple[str, Timeline]] = deque(maxlen=_NOTABLE_KEPT)
+        """Earlier ones that someone may look for."""
+        self.traffic = Traffic(time.monotonic)
 
     def add(self, route: route_pb2.Route, caller: Caller) -> router_pb2.RoutingDecision:
         """The request fills in how it ended."""
@@ -40,17 +46,26 @@ class History:
 
     def add_timeline(self, timeline: Timeline, caller: Caller) -> None:
         self._timelines.appendleft((caller.tenant, timeline))
+        if len(self._timelines) > _KEPT:
+            oldest = self._timelines.pop()
+            record = oldest[1].read()
+            if not record.outcome or has_failed(record) or was_interrupted(record):
+                self._notable.appendleft(oldest)
 
-    def seen_by(self, caller: Caller) -> list[router_pb2.RoutingDecision]:
-        return _visible(self._decisions, caller)
+    def seen_by(
+        self, caller: Caller, query: router_pb2.GetStatusRequest
+    ) -> tuple[list[router_pb2.RequestTimeline], list[router_pb2.RoutingDecision]]:
+        kept = _visible(chain(self._timelines, self._notable), caller)
+        timelines = list(islice(search(map(Timeline.read, kept), query), _SHOWN))
+        decisions = _visible(self._decisions, caller)
+        if query.filter or query.search:
+            found = {each.id for each in timelines}
+            decisions = (each for each in decisions if each.timeline_id in found)
+        return timelines, list(islice(decisions, _SHOWN))
 
-    def timelines_seen_by(self, caller: Caller) -> list[router_pb2.RequestTimeline]:
-        return [timeline.read() for timeline in _visible(self._timelines, caller)]
 
-
-def _visible(entries: Iterable[tuple[str, _Kept]], caller: Caller) -> list[_Kept]:
-    own = (entry for tenant, entry in entries if caller.operator or tenant == caller.tenant)
-    return list(islice(own, _SHOWN))
+def _visible(entries: Iterable[tuple[str, _Kept]], caller: Caller) -> Iterator[_Kept]:
+    return (entry for tenant, entry in entries if caller.operator or tenant == caller.tenant)
 
 
 def describe_placement(placement: Placement) -> route_pb2.Route:

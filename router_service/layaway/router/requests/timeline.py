@@ -3,8 +3,18 @@
 from time import monotonic, time
 from typing import TypeAlias
 
+from layaway.shared.errors import (
+    Aborted,
+    ModelNotFound,
+    ModelUnavailable,
+    Overloaded,
+    TooLong,
+    Unavailable,
+)
 from layaway.shared.runtime.auth import Caller
+from layaway.shared.runtime.service import outcome_of
 from layaway.v1 import router_pb2
+from layaway.v1.generation_pb2 import Usage
 
 Stage: TypeAlias = router_pb2.RequestStage.ValueType
 
@@ -18,6 +28,7 @@ MOVE = router_pb2.REQUEST_STAGE_MOVE
 FAILOVER = router_pb2.REQUEST_STAGE_FAILOVER
 
 _MAX_SPANS = 64
+_ERROR_CHARACTERS = 500
 
 
 class Timeline:
@@ -47,9 +58,20 @@ class Timeline:
         if len(spans) > _MAX_SPANS:
             del spans[_MAX_SPANS // 2]
 
-    def end(self, outcome: str) -> None:
+    def count_tokens(self, tokens: int) -> None:
+        self._record.completion_tokens += tokens
+
+    def finish(self, usage: Usage) -> None:
         self._extend_last_span()
-        self._record.outcome = outcome
+        record = self._record
+        record.outcome, record.completion_tokens = "ok", usage.completion_tokens
+        record.prompt_tokens, record.reused_tokens = usage.prompt_tokens, usage.reused_tokens
+
+    def fail(self, error: BaseException) -> None:
+        self._extend_last_span()
+        self._record.outcome = outcome_of(error)
+        if _quotes_no_prompt(error):
+            self._record.error = str(error)[:_ERROR_CHARACTERS]
 
     def read(self) -> router_pb2.RequestTimeline:
         if not self._record.outcome:
@@ -61,3 +83,13 @@ class Timeline:
         now, last = monotonic() - self._arrived_at, self._record.spans[-1]
         last.seconds = max(0, now - last.start_seconds)
         return now
+
+
+def has_failed(timeline: router_pb2.RequestTimeline) -> bool:
+    return timeline.outcome not in ("", "ok", "cancelled")
+
+
+def _quotes_no_prompt(error: BaseException) -> bool:
+    """An operator reads every key's timelines. ModelUnavailable may hold an upstream's words."""
+    about_the_fleet = isinstance(error, (Aborted, ModelNotFound, Overloaded, TooLong, Unavailable))
+    return about_the_fleet and not isinstance(error, ModelUnavailable)

@@ -19,7 +19,9 @@ _HEADERS = {
         "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
         "require-trusted-types-for 'script'; trusted-types 'none'"
     ),
-    "referrer-policy": "no-referrer",
+    "referrer-policy": "same-origin",
+    # A browser would otherwise look up the host of each link in a reply.
+    "x-dns-prefetch-control": "off",
 }
 
 
