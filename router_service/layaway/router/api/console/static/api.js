@@ -1,5 +1,7 @@
 // The page's one way to the router: its key, its calls, and the status that it polls.
 
+import { topic } from "./topic.js";
+
 const KEY_ITEM = "layaway-key";
 const POLL_MS = 1000;
 const STATUS_TIMEOUT_MS = 10_000;
@@ -10,22 +12,6 @@ export class ApiError extends Error {
     super(message);
     Object.assign(this, { status, code });
   }
-}
-
-/** A value that listeners follow. A new listener is told the latest at once. */
-function topic() {
-  const listeners = [];
-  let latest;
-  return {
-    listen(listener) {
-      listeners.push(listener);
-      if (latest !== undefined) listener(latest);
-    },
-    publish(value) {
-      latest = value;
-      for (const listener of listeners) listener(value);
-    },
-  };
 }
 
 const statuses = topic();
@@ -84,9 +70,15 @@ export async function* events(response) {
   }
 }
 
-async function readStatus(withKey = key) {
+/** `query` has the `filter` and `search` that pick its requests. Throws ApiError. */
+export async function readStatus(query = {}, withKey = key) {
+  const parameters = String(new URLSearchParams(query));
   const signal = AbortSignal.timeout(STATUS_TIMEOUT_MS);
-  return (await call("status", { signal, withKey })).json();
+  try {
+    return await (await call(`status${parameters && "?"}${parameters}`, { signal, withKey })).json();
+  } catch (error) {
+    throw error instanceof ApiError ? error : new ApiError("The server didn't answer.");
+  }
 }
 
 /** Asks for the status now. An answer is dropped if a later one has overtaken it. */
@@ -107,7 +99,7 @@ export async function poll() {
 
 /** Throws ApiError, and changes nothing, unless the server takes the key. */
 export async function signIn(newKey) {
-  await readStatus(newKey);
+  await readStatus({}, newKey);
   if (hasKey() && newKey !== key) forget();
   key = newKey;
   sessionStorage.setItem(KEY_ITEM, key);

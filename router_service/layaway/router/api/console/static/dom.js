@@ -2,6 +2,8 @@
 
 const isShown = (child) => child || child === 0;
 
+export const byId = (id) => document.getElementById(id);
+
 /**
  * `element("button.quiet", { type: "button", onclick }, "Copy")`
  *
@@ -101,3 +103,17 @@ async function toClipboard(text, button) {
   button.focus();
   return copied;
 }
+
+const NAME_TAIL_CHARACTERS = 10;
+
+/** A name on one line. Where it doesn't fit it loses its middle, since a fleet's names differ at the end. */
+export function shortName(name) {
+  const characters = [...name];
+  const tail = characters.splice(-NAME_TAIL_CHARACTERS).join("");
+  return element("span.name", { title: name }, characters.length > 0 && element("span.head", characters.join("")), element("span.tail", tail));
+}
+
+/** One entry of a `<dl>`. */
+export const figure = (name, ...value) => element("div", element("dt", name), element("dd", value));
+
+export const percent = (part, whole) => `${whole ? Math.min(100, (100 * part) / whole).toFixed(2) : 0}%`;
