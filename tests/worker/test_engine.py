@@ -73,6 +73,17 @@ def test_a_freed_slot_goes_to_a_share_that_has_none_and_else_to_the_oldest_job(t
     assert started == [jobs[6], jobs[8], jobs[4]]
 
 
+def test_a_shares_reply_does_not_cost_its_auxiliary_job_its_turn(tmp_path):
+    engine = engine_on(ScriptedBackend(ModelSettings(**scripted())).activate(0), tmp_path)
+    jobs = [generation(97), *(LogprobsJob([98] * 20) for _ in range(3))]
+    for job, share in zip(jobs, "abab", strict=True):
+        job.share = share
+        engine.submit(job)
+        engine.admission.admit()
+    engine.cancel(jobs[1])
+    assert engine.admission.admit() == [jobs[2]]
+
+
 def test_a_pool_with_no_room_for_its_copy_is_emptied_and_the_reply_goes_on(tmp_path):
     context = ScriptedBackend(ModelSettings(**scripted(ctx=CONTEXT, first_cells=20))).activate(0)
     resize, refusals = context.resize, []

@@ -30,7 +30,7 @@ class _Outcome(Enum):
 class Admission:
     """Runs up to `slots` generation jobs and one auxiliary job.
 
-    Jobs start in order of arrival, but a share with no job running goes before the others.
+    Jobs start in order of arrival, but a share with no job of that kind running goes first.
     """
 
     def __init__(
@@ -118,7 +118,7 @@ class Admission:
     def _in_turn(self, queue: deque[EngineJob]) -> list[EngineJob]:
         """Several routers fill this queue too. In plain order of arrival, they would have to pause
         a reply for every job in it, before a quiet key's request got a slot."""
-        served = {job.share for job in self.running}
+        served = {job.share for job in self.running if job.auxiliary == queue[0].auxiliary}
         oldest = {job.share: job for job in reversed(queue) if job.share not in served}
         return sorted(queue, key=lambda job: oldest.get(job.share) is not job)
 
