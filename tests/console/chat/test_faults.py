@@ -57,6 +57,9 @@ def test_a_reply_says_that_it_moved_when_its_worker_is_killed(visit, pair):
     )
     expect(chat.reply.locator(".pill")).to_have_text(second)
     expect(chat.device.locator("option", has_text=first)).to_have_text(f"{first} (unavailable)")
+    expect(note).to_be_in_viewport()
+    chat.page.set_viewport_size(PHONE)
+    expect(note).to_be_in_viewport()
 
 
 def test_the_choice_stays_through_an_outage_which_gets_plain_words(visit, tmp_path):

@@ -5,8 +5,8 @@ import re
 
 from playwright.sync_api import expect
 
-from tests.support.browser import MARKUP, status
-from tests.support.chat import TOY
+from tests.support.browser import MARKUP, PHONE, status
+from tests.support.chat import TOY, Chat
 from tests.support.stack import wait_until
 
 CODE = 'if a < b:\n\tprint("**<b>**")'
@@ -199,3 +199,23 @@ def test_the_view_follows_a_reply_until_the_reader_scrolls_up(desk):
     desk.button("Jump to the latest").click()
     expect(desk.progress).to_be_in_viewport()
     desk.button("Stop").click()
+
+
+def test_on_a_phone_the_message_box_is_in_reach_and_still(visit, server):
+    chat = Chat(visit(server, "key", PHONE, has_touch=True, is_mobile=True))
+    expect(chat.button("Send")).to_be_in_viewport(ratio=1)
+    place = chat.box.bounding_box()
+    chat.box.fill(f"say({LINES})")
+    chat.button("Send").tap()
+    expect(chat.reply.locator(".origin")).to_be_in_viewport()
+    assert chat.box.bounding_box() == place
+
+    chat.model.select_option("small")
+    chat.box.fill("Too long for it")
+    chat.box.press("Control+Enter")
+    expect(chat.notice).to_contain_text("too long")
+    assert chat.box.bounding_box() == place
+    assert chat.page.evaluate("document.documentElement.scrollWidth") == PHONE["width"]
+    # An on-screen keyboard has no other way to break a line.
+    chat.box.press("Enter")
+    expect(chat.box).to_have_value("Too long for it\n")
