@@ -2,6 +2,7 @@
 
 import base64
 import io
+import re
 
 from PIL import Image
 from playwright.sync_api import expect
@@ -12,6 +13,8 @@ from tests.support.browser import MARKUP
 from tests.support.chat import TOY, Chat
 
 CIRCLE = pictures.shape("red", "circle")
+ANSWERED = re.compile(r"^seeingcpu\d+ token")
+"""The model's weights and the seed are random, so any token may be its last."""
 HAND_OVER = """(target, [type, name, bytes]) => {
     const data = new DataTransfer();
     data.items.add(new File([new Uint8Array(bytes)], name, { type: "image/png" }));
@@ -53,7 +56,7 @@ def test_pictures_are_attached_pasted_dropped_removed_and_kept(visit, server, si
     expect(attached(chat).first).to_have_attribute("alt", MARKUP)
 
     chat.ask("What are these?")
-    expect(chat.reply.locator(".origin")).to_contain_text("4 tokens")
+    expect(chat.reply.locator(".origin")).to_contain_text(ANSWERED)
     expect(attached(chat)).to_have_count(0)
     chat.page.reload()
     expect(chat.questions.get_by_role("img")).to_have_count(3)
@@ -69,7 +72,7 @@ def test_a_large_photo_is_turned_upright_and_scaled_down(desk):
     attach(desk, file("photo.jpg", photo, "image/jpeg"))
     expect(attached(desk)).to_have_count(1)
     desk.ask("")
-    expect(desk.reply.locator(".origin")).to_contain_text("4 tokens")
+    expect(desk.reply.locator(".origin")).to_contain_text(ANSWERED)
     assert Image.open(io.BytesIO(sent_pictures(desk)[0])).size == (512, 2048)
 
 
