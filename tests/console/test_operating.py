@@ -206,3 +206,14 @@ def test_a_users_key_sees_no_control_and_is_refused_each(visit, server, size):
     for path in CONTROLS:
         refusal = httpx2.post(server.url + path, json=body, headers=bearer("user"))
         assert (refusal.status_code, "operator's key" in refusal.text) == (403, True)
+
+
+def test_without_keys_only_the_servers_own_machine_sees_the_controls(visit, tmp_path):
+    with Process(tmp_path, "serve", "--device=cpu", models={"toy": scripted("toy")}) as server:
+        own = open_view(visit(server), "Workers")
+        expect(own.get_by_role("button", name="Drain cpu")).to_be_visible()
+        proxied = visit(server, extra_http_headers={"x-forwarded-for": "192.0.2.1"})
+        for name in ("Workers", "Models"):
+            view = open_view(proxied, name)
+            expect(view).to_contain_text("its controls work only on its own machine")
+            expect(view.locator("button, input")).to_have_count(0)
