@@ -40,10 +40,10 @@ function setAttribute(node, name, value) {
 export function update(parent, ...fresh) {
   const wanted = fresh.flat(Infinity).filter(isShown).map(asNode);
   const keyed = new Map([...parent.children].map((old) => [keyOf(old), old]));
-  const unkeyed = [...parent.childNodes].filter((old) => keyOf(old) === undefined);
+  const unkeyed = [...parent.childNodes].filter((old) => keyOf(old) === undefined).values();
   const children = wanted.map((node) => {
     const key = keyOf(node);
-    const old = key === undefined ? unkeyed.shift() : keyed.get(key);
+    const old = key === undefined ? unkeyed.next().value : keyed.get(key);
     keyed.delete(key);
     return old?.nodeName === node.nodeName ? patch(old, node) : node;
   });
