@@ -6,7 +6,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from gguf import dequantize, quantize
 
-WIDTHS = (64, 64, 80, 96, 112, 128, 128, 192, 256)
+WIDTHS = (64, 64, 80, 96, 112, 128, 128, 192, 256, 512)
 # Several times float32's rounding, as a share of the largest value.
 TOLERANCE = 5e-6
 

@@ -62,7 +62,7 @@ def test_our_attention_is_what_runs(type):
 
 @pytest.mark.parametrize(
     "fields",
-    [{"width": 32}, {"width": 72}, {"width": 512}, {"alibi": 8}]
+    [{"width": 32}, {"width": 72}, {"width": 576}, {"alibi": 8}]
     + [{"type": type} for type in (Type.F32, Type.BF16, Type.Q4_0)],
     ids=str,
 )
@@ -80,6 +80,17 @@ def test_nan_in_cells_that_a_sequence_does_not_list_leaves_it_alone(tokens):
     output = attend(case)
     assert np.array_equal(output[0], clean[0])
     assert np.isnan(output[1]).all()
+
+
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_nan_in_cells_that_the_mask_hides_leaves_a_query_alone(tokens):
+    """Sequences that have unequal numbers of tokens in a step share one list of cells."""
+    case = plain_case(tokens=tokens)
+    case.mask[:, :, 100:] = -np.inf
+    clean = attend(case)
+    for cache in (case.keys, case.values):
+        cache.data[101:] = 0xFF
+    assert np.array_equal(attend(case), clean)
 
 
 @pytest.mark.parametrize("tokens", [1, 40])

@@ -80,7 +80,7 @@ def compile_and_install(backend: str, on_progress: Callable[[int], object]) -> N
     variables = {"CMAKE_ARGS": f"{shlex.join(options)} {os.environ.get('CMAKE_ARGS', '')}"}
     # A wheel from an index or from pip's cache wouldn't have been built with these options.
     from_source = ["--no-binary", "llama-cpp-python", "--no-cache-dir", "--force-reinstall"]
-    pip = [sys.executable, "-m", "pip", "install", "--verbose", "--no-deps", *from_source]
+    pip = [sys.executable, "-P", "-m", "pip", "install", "--verbose", "--no-deps", *from_source]
     _run([*pip, _requirement()], variables, on_progress)
 
 

@@ -79,9 +79,12 @@ public:
                   a->keys.width, unpacked);
         });
         scores_to_weights(tile);
+        const Reader* readers = plan.readers.data() + tile.readers.begin;
+        const bool masked = std::any_of(readers, readers + tile.readers.size(),
+                                        [](const Reader& reader) { return reader.mask; });
         with_cells(a->values, tile_index, kv_head, [&](auto values) {
             weigh(reading.sums.data(), reading.scores.data(), values, count, tile.size,
-                  a->values.width, unpacked);
+                  a->values.width, masked, unpacked);
         });
     }
 

@@ -7,7 +7,7 @@
 
 namespace layaway {
 
-constexpr int MIN_WIDTH = 64, MAX_WIDTH = 256, WIDTH_STEP = 16;
+constexpr int MIN_WIDTH = 64, MAX_WIDTH = 512, WIDTH_STEP = 16;
 
 enum class Format { F16, Q8_0 };
 

@@ -138,12 +138,14 @@ Unpacked unpack_transposed(float* buffer, Keys keys, int cells, size_t width) {
     return {buffer, TILE};
 }
 
+// NaN and infinity become zero. A weight of zero wouldn't hide them from another sequence's rows.
 template <class Values>
 Unpacked unpack(float* buffer, Values values, int cells, size_t width) {
     for (int cell = 0; cell < cells; cell++) {
         for (size_t column = 0; column < width; column += LANES) {
             values.prefetch(cell, column);
-            store(buffer + cell * width + column, values.load(cell, column));
+            const Floats x = values.load(cell, column);
+            store(buffer + cell * width + column, zero_where(x - x != splat(0), x));
         }
     }
     return {buffer, width};
@@ -166,11 +168,11 @@ void score(float* const* scores, const float* const* queries, Keys keys, int row
     });
 }
 
-// sums[rows][width] += weights * values.
+// sums[rows][width] += weights * values. With `masked`, some of the rows mustn't see some cells.
 template <class Values>
 void weigh(float* const* sums, const float* const* weights, Values values, int rows, int cells,
-           int width, float* buffer) {
-    if (rows > FEW_ROWS) {
+           int width, bool masked, float* buffer) {
+    if (rows > FEW_ROWS || masked) {
         multiply<true>(sums, weights, unpack(buffer, values, cells, width), rows, cells, width);
     } else {
         multiply<true>(sums, weights, values, rows, cells, width);
