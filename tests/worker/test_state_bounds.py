@@ -167,14 +167,14 @@ def test_a_state_that_is_cleared_while_it_moves_doesnt_arrive(worker):
 
 
 def test_a_write_that_is_under_way_doesnt_bring_a_cleared_state_back(worker, tmp_path, monkeypatch):
-    writing, cleared, write = threading.Event(), threading.Event(), disk.write_private
+    writing, cleared, write = threading.Event(), threading.Event(), disk.write_cached
 
     def held_write(path, parts):
         writing.set()
         cleared.wait(30)
         write(path, parts)
 
-    monkeypatch.setattr(disk, "write_private", held_write)
+    monkeypatch.setattr(disk, "write_cached", held_write)
     with ThreadPoolExecutor(1) as io:
         store = StateStore(tmp_path, 0, 1 << 20, io)
         store.put(serialization.unpack(saved(worker.stub)))
@@ -203,7 +203,7 @@ def test_two_servers_keep_their_own_state_in_the_default_folder(worker, tmp_path
         return Process(tmp_path, command, models=models, device=["cpu"], state_dir=None, env=env)
 
     # An earlier release left this, in a folder with no owner.
-    disk.write_private(tmp_path / "cache/state/cpu/old.state", [state := saved(worker.stub)])
+    disk.write_cached(tmp_path / "cache/state/cpu/old.state", [state := saved(worker.stub)])
     with server() as first, server() as second:
         assert second.stub.ClearState(EVERYTHING).cleared == 0
         reply(second.stub, session="t")

@@ -64,7 +64,7 @@ def _root(
         ),
     ] = False,
 ) -> None:
-    """One address in front of all your devices: LLM serving over gRPC and the OpenAI API."""
+    """One address in front of all your devices: LLM serving over gRPC and HTTP."""
 
 
 _scorer = typer.Typer()

@@ -24,7 +24,7 @@ class StateFile:
     checkpoint_lengths: tuple[int, ...]
 
 
-def write_private(path: Path, parts: Iterable[bytes | memoryview]) -> None:
+def write_cached(path: Path, parts: Iterable[bytes | memoryview]) -> None:
     """Writes atomically. No fsync is needed, because a torn file fails its checks when read."""
     path.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     path.parent.mkdir(mode=0o700, exist_ok=True)

@@ -304,7 +304,7 @@ class StateStore:
         for old in filter(None, evicted):
             disk.remove(old)  # Now, so that the folder is never over its budget.
         try:
-            disk.write_private(path, parts)
+            disk.write_cached(path, parts)
         except OSError as error:
             log.warning("can't write cached state to %s: %s", self._folder, error.strerror)
             return False

@@ -8,7 +8,7 @@ from pydantic import TypeAdapter
 
 from layaway.worker.devices import Device
 from layaway.worker.engine.speed import SpeedModel
-from layaway.worker.kv_cache.disk import write_private
+from layaway.worker.kv_cache.disk import write_cached
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ class SpeedStore:
 
     def write(self, fingerprint: str, speed: SpeedModel) -> None:
         try:
-            write_private(self._path(fingerprint), [_JSON.dump_json(speed)])
+            write_cached(self._path(fingerprint), [_JSON.dump_json(speed)])
         except OSError as error:
             log.warning("can't keep measured speeds in %s: %s", self._folder, error.strerror)
 
