@@ -4,7 +4,7 @@ from layaway.shared import limits
 from layaway.shared.errors import FailedPrecondition, InvalidArgument
 from layaway.shared.images import text_bytes
 from layaway.shared.prefix_hashes import CHARACTERS_PER_TOKEN
-from layaway.shared.runtime.offload import entries, offload, slices
+from layaway.shared.runtime.offload import extend, offload, slices
 from layaway.shared.settings.models import DEFAULT_CONTEXT
 from layaway.v1 import generation_pb2 as pb
 from layaway.v1.worker_pb2 import DescribeModelResponse
@@ -42,8 +42,13 @@ async def tokenize(worker: Worker, request: pb.TokenizeRequest) -> pb.TokenizeRe
 async def detokenize(worker: Worker, request: pb.DetokenizeRequest) -> pb.DetokenizeResponse:
     limits.check_size("ids", len(request.ids), limits.TOKENIZE_CHARACTERS, "entries")
     vocabulary = (await _processor(worker, worker.model(request.model), request.load)).vocabulary
-    text = await offload(lambda: vocabulary.detokenize(list(entries(request.ids))))
-    return pb.DetokenizeResponse(text=text)
+
+    def answer() -> pb.DetokenizeResponse:
+        ids: list[int] = []
+        extend(ids, request.ids)
+        return pb.DetokenizeResponse(text=vocabulary.detokenize(ids))
+
+    return await offload(answer)
 
 
 async def apply_template(

@@ -10,6 +10,7 @@ from itertools import compress, pairwise, repeat
 from pathlib import Path
 
 from layaway.shared.errors import FailedPrecondition, InvalidArgument
+from layaway.shared.runtime.offload import slices
 from layaway.worker.backends.base import ChatHints, InfillTokens
 from layaway.worker.backends.llama.weights import Weights
 from layaway.worker.backends.pooling import PairTokens
@@ -114,12 +115,14 @@ class LlamaVocabulary:
         return self._pieces[token]
 
     def detokenize(self, tokens: Sequence[int]) -> str:
-        room, packed = 1, array("i")
-        for token in tokens:  # One by one, so that other threads can run.
-            room += len(self.piece(token))
-            packed.append(token)
-        buffer = ctypes.create_string_buffer(room)
+        packed = array("i")
+        for part in slices(tokens):  # A loop over each id would keep the GIL from the device.
+            self._check(min(part))
+            self._check(max(part))
+            packed.extend(part)
         ids = (ctypes.c_int32 * len(tokens)).from_buffer(packed)
+        room = -lib.llama_detokenize(self._handle, ids, len(ids), None, 0, False, True)
+        buffer = ctypes.create_string_buffer(room)
         size = lib.llama_detokenize(self._handle, ids, len(ids), buffer, room, False, True)
         return buffer.raw[:size].decode(errors="replace")
 
