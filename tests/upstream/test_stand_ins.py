@@ -243,6 +243,13 @@ def test_an_upstreams_error_is_quoted_as_text_and_without_its_key(fleet):
     assert "answered 400:  [2J *** x" in details and len(details) < 400
 
 
+def test_an_upstreams_error_stays_out_of_the_status(fleet):
+    fleet.first.faults = [answer(503, "it can't read: my secret")]
+    assert stream(fleet, ask()).text == TEXT
+    assert "my secret" in fleet.server.log
+    assert "my secret" not in str(fleet.workers())
+
+
 @pytest.mark.parametrize("then", [die, lambda handler: None, lambda it: it.event("{")])
 def test_a_reply_goes_on_from_its_ids_where_the_templates_match(fleet, then):
     fleet.first.faults = [after(10, then)]

@@ -159,9 +159,15 @@ class WorkerHandle(ABC):
 
     def fault(self, error: LayawayError) -> None:
         """It answers, but failed a request. The failures of one batch count once."""
-        if not self._ejection:
-            self.view.probation = True
-            self._eject(f"it failed a request: {error}", self._faults.fail())
+        if self._ejection:
+            return
+        cause = str(error)
+        if any(replica.upstream for replica in self.view.replicas.values()):
+            # Its words may quote the request, and every key can read the status.
+            log.warning("worker %s: %s", self.name, cause)
+            cause = "the router's log says why"
+        self.view.probation = True
+        self._eject(f"it failed a request: {cause}", self._faults.fail())
 
     def disconnect(self, link: Link, reason: str) -> None:
         link.cut(f"worker {self.name}: {reason}")
