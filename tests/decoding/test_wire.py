@@ -151,7 +151,7 @@ PARAMS = {
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_any_request_gets_a_reply_or_is_an_invalid_argument(data):
     names = data.draw(st.lists(st.sampled_from(sorted(PARAMS)), max_size=5, unique=True))
-    fields = {"seed": 0} | {name: data.draw(PARAMS[name], name) for name in names}
+    fields = {"seed": 0} | {name: data.draw(PARAMS[name], label=name) for name in names}
     with suppress(InvalidArgument):
         result = write(REPLIES, chat(max_tokens=18, **fields), babbling(VOCABULARY)).result
         assert result.finish_reason and 0 < len(result.ids) <= 18
