@@ -52,7 +52,7 @@ def main() -> None:
 
 def choose_devices() -> list[str]:
     """Two real devices if there are two; otherwise the two halves of the cores."""
-    found = [device["name"] for device in find_devices([])]
+    found = [device.name for device in find_devices([])]
     cores = allowed_cores()[: core_budget()]
     if len(found) > 1 or len(cores) == 1:
         return found[:2]

@@ -91,6 +91,13 @@ def test_the_worker_extra_alone_replies(worker):
     assert "Paris" in reply(worker.stub, QUESTION).text
 
 
+def test_serve_names_a_missing_extra_before_it_fetches_a_model(worker, tmp_path):
+    with pytest.raises(AssertionError, match="needs the extra 'all'") as refusal:
+        run(worker.command[0], "serve", tmp_path)
+
+    assert "starting without the model" not in str(refusal.value)
+
+
 def test_the_router_extra_alone_relays(router):
     assert "Paris" in reply(router.stub, QUESTION).text
 

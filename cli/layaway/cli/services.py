@@ -67,19 +67,16 @@ def serve(context: typer.Context, models: Models = None, **flags: Any) -> None:
         raise ConfigurationError("--device needs a MODEL to run; --worker alone brings none here")
     configure_logs("router", settings)
     spare = context.ensure_object(SpareProcess)
-    local, fetched = [], True
-    # Other processes do the listing and the fetching, so the router is imported meanwhile.
+    if not settings.models:
+        spare.discard()
+    # Another process lists the devices, so the router is imported meanwhile.
     with needs_extra("all"), without_collections(), ThreadPoolExecutor(1) as thread:
         importing = thread.submit(import_module, "layaway.router.server")
-        if settings.models:
-            local = [LocalDevice(**device) for device in find_devices(settings.devices)]
-            fetched = _fetch_models(settings)
-        else:
-            spare.discard()
+        local = find_devices(settings.devices) if settings.models else []
         importing.result()
     from layaway.router import server
 
-    has_a_model = fetched or bool(settings.workers or settings.upstreams)
+    has_a_model = _fetch_models(settings) or bool(settings.workers or settings.upstreams)
     server.serve(settings, local, has_a_model=has_a_model, source=source, spare=spare)
 
 
@@ -117,7 +114,7 @@ def join(
     with needs_extra("all"):
         from layaway.router.joining.machine import agent
     decoded = None if token is None else JoinToken.decode(token)
-    agent.join(decoded, settings, [LocalDevice(**each) for each in find_devices(settings.devices)])
+    agent.join(decoded, settings, find_devices(settings.devices))
 
 
 @with_settings(ROUTING, SERVER, SECURITY, WEB)
@@ -142,12 +139,11 @@ def scorer(context: typer.Context, **flags: Any) -> None:
     server.serve(settings, source=_reloadable(lambda: read_settings(flags)))
 
 
-def find_devices(specs: list[str]) -> list[dict[str, Any]]:
+def find_devices(specs: list[str]) -> list[LocalDevice]:
     command = [*_PYTHON, "layaway.worker.devices", *specs]
     answer = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     if answer.returncode == 0:
-        devices: list[dict[str, Any]] = json.loads(answer.stdout.splitlines()[-1])
-        return devices
+        return [LocalDevice(**each) for each in json.loads(answer.stdout.splitlines()[-1])]
     cause = answer.stderr.strip().rpartition("\n")[2]
     if cause.startswith("ModuleNotFoundError"):
         with needs_extra("all"):
