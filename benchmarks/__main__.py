@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import time
 
 from benchmarks.harness import machine
 
@@ -18,12 +19,11 @@ NAMES = (
 if unknown := set(sys.argv[1:]).difference(NAMES):
     sys.exit(f"unknown benchmark {', '.join(unknown)}; choose from {', '.join(NAMES)}")
 print(machine(), flush=True)
-# Each gets a process of its own, so that no thread pool or cache carries over.
-failed = [
-    name
-    for name in sys.argv[1:] or NAMES
-    if subprocess.run(
-        [sys.executable, "-c", f"from benchmarks.{name} import main; main()"]
-    ).returncode
-]
+failed = []
+for name in sys.argv[1:] or NAMES:
+    began = time.monotonic()
+    # Each gets a process of its own, so that no thread pool or cache carries over.
+    if subprocess.call([sys.executable, "-c", f"from benchmarks.{name} import main; main()"]):
+        failed.append(name)
+    print(f"\n{name} took {time.monotonic() - began:.0f} s", flush=True)
 sys.exit(f"failed: {', '.join(failed)}" if failed else 0)
