@@ -68,6 +68,12 @@ def test_relative_paths_start_from_the_files_folder_and_hub_ids_stay(read, tmp_p
     assert loaded.laya == "owner/repo"
 
 
+@pytest.mark.parametrize("key", ["draft", "projector"])
+def test_a_models_companion_starts_from_the_files_folder(read, tmp_path, key):
+    loaded = read(f"[models.m]\nsource = 'owner/repo'\n{key} = './other.gguf'")
+    assert getattr(loaded.models["m"], key) == str(tmp_path / "other.gguf")
+
+
 def test_no_break_spaces_count_as_spaces_outside_strings(read):
     assert read("\u00a0name\u00a0=\u00a0'a\u00a0b'").name == "a\u00a0b"
 

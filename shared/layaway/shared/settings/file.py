@@ -11,7 +11,7 @@ from layaway.shared.errors import ConfigurationError, InvalidArgument
 from layaway.shared.text import read_text
 
 _PATHS = {"state_dir", "keys_dir", "tls_cert", "tls_key", "tls_ca", "library", "classifier"}
-_PATHS_OR_HUB_IDS = {"source", "tokenizer", "draft", "laya"}
+_PATHS_OR_HUB_IDS = {"source", "tokenizer", "draft", "projector", "laya"}
 _KEY_FILES = {"api-keys": "api_key", "operator-key": "operator_key", "service-key": "service_key"}
 _BACKSLASH_HINT = "put a path with backslashes in 'single quotes'"
 

@@ -42,7 +42,7 @@ class WorkerSettings(Group):
     state_dir: UserPath | None = None
     state_memory: Bytes | None = None
     state_disk: Bytes | None = None
-    """When unset, each is a quarter of what is free at start, within bounds."""
+    """When unset, each is a quarter of what is free, within bounds. The disk is measured once."""
 
     before_load: Names = []
     before_unload: Names = []
