@@ -44,7 +44,7 @@ MODELS = panel(
     ("upstream", "URL", "Another server to use, such as Ollama or vLLM. Repeatable on serve."),
     ("ctx", "N", "The longest conversation, in tokens. As long as fits unless set."),
     ("slots", "N", "The replies that a worker writes at once; 4 unless set."),
-    ("threads", "N", "Compute threads; every core allowed unless set."),
+    ("threads", "N", "Compute threads; one for each physical core unless set."),
     ("preload", None, "Activate the models before turning ready."),
     ("memory_budget", "SIZE", "What models may take of a device, such as 6GiB."),
     ("idle_shrink", "SECONDS", "Shrink a grown KV pool after this long idle; 0 is never."),
@@ -87,7 +87,7 @@ LAYA = panel(
 SCORING = panel(
     "Routing",
     ("laya_threads", "N", "Laya's compute threads."),
-    ("classifier", "FILE", "A first tier from layaway scorer train."),
+    ("classifier", "FILE", "A classifier from layaway scorer train."),
     ("classifier_confidence", "P", "Below this probability it defers to Laya."),
 )
 SERVER = panel(
@@ -105,7 +105,7 @@ SERVER = panel(
 SECURITY = panel(
     "Security",
     ("api_key", "KEY", "A key that callers must show. Repeatable."),
-    ("operator_key", "KEY", "The key for loading, unloading and draining."),
+    ("operator_key", "KEY", "A key that may also manage models, workers and machines."),
     ("service_key", "KEY", "The key that a router shows to workers and the scorer."),
     ("keys_dir", "DIR", "A folder with the files api-keys, operator-key and service-key."),
     ("tls_cert", "FILE", "This server's certificate, as PEM."),
