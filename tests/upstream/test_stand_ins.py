@@ -140,6 +140,15 @@ def test_embeddings_come_in_order_and_of_length_one(fleet):
     assert data[1]["embedding"][1] > 0.99
 
 
+def test_dimensions_keeps_at_most_that_many_values(fleet):
+    def embed(dimensions):
+        request = pb.EmbedRequest(model="m", inputs=[{"text": "four"}], dimensions=dimensions)
+        return fleet.server.stub.Embed(request, metadata=[("x-api-key", "ann")]).embeddings[0]
+
+    assert list(embed(1).values) == [1]
+    assert list(embed(99).values) == pytest.approx([0.6, 0.8, 0])
+
+
 def test_the_upstream_gets_its_own_key_and_a_salt_for_each_of_ours(fleet):
     for key in ("ann", "bob", "ann"):
         stream(fleet, ask(), key)

@@ -45,7 +45,7 @@ def test_no_reply_is_moved_to_or_from_an_upstream():
 
 
 async def test_a_request_is_reported_with_its_share_without_waiting_for_a_heartbeat(monkeypatch):
-    monkeypatch.setattr(adapters, "_HEARTBEAT_SECONDS", 600)
+    monkeypatch.setattr(adapters, "HEARTBEAT_SECONDS", 600)
     with StandIn() as stand_in:
         adapter = adapters.Adapter(Settings(upstream=[{"url": stand_in.url}]))
         await adapter.catalogue.check()

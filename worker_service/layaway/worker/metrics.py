@@ -1,8 +1,13 @@
 """The worker's Prometheus counters and histograms. Only configured model names become labels."""
 
+import logging
+from collections.abc import Mapping
+
 from prometheus_client import Counter, Histogram
 
 from layaway.shared.runtime.service import SECONDS_BUCKETS
+
+log = logging.getLogger(__name__)
 
 
 def _seconds(name: str, meaning: str, *labels: str) -> Histogram:
@@ -53,3 +58,16 @@ def declare(model: str) -> None:
         metric.labels(model)
     REQUESTS.labels(model, "ok")
     LOAD.labels(model, "active")
+
+
+def record_reply(
+    model: str, tokens: Mapping[str, int], first_token: float | None, decode: float | None
+) -> None:
+    """`tokens` has keys of `TOKENS`. The times are seconds to the first token, and after it."""
+    for kind, count in tokens.items():
+        TOKENS[kind].labels(model).inc(count)
+    if first_token is not None:
+        FIRST_TOKEN.labels(model).observe(first_token)
+    if decode is not None and tokens["generated"] > 1:
+        BETWEEN_TOKENS.labels(model).observe(decode / (tokens["generated"] - 1))
+    log.info("reply ended", extra={"model": model, **tokens})

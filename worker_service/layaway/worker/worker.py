@@ -7,16 +7,9 @@ from dataclasses import dataclass, field
 
 from layaway.shared import limits
 from layaway.shared.changes import Changes
-from layaway.shared.errors import (
-    ModelNotFound,
-    NotFound,
-    Overloaded,
-    TooLong,
-    Unavailable,
-)
+from layaway.shared.errors import ModelNotFound, NotFound, TooLong
 from layaway.shared.matching import device_matches, lacking
 from layaway.shared.runtime.auth import Caller, current_caller
-from layaway.shared.runtime.service import count_outcome
 from layaway.shared.settings import Settings
 from layaway.shared.settings.models import ModelSettings
 from layaway.shared.state_folders import claim_state_dir
@@ -26,6 +19,7 @@ from layaway.worker.devices import Device
 from layaway.worker.engine.engine import LlmEngine
 from layaway.worker.engine.job import EngineJob
 from layaway.worker.engine.thread import DeviceThread
+from layaway.worker.intake import Intake
 from layaway.worker.kv_cache.conversation import CacheKey
 from layaway.worker.kv_cache.export import ExportBudget, Transfers
 from layaway.worker.kv_cache.store import StateStore
@@ -92,9 +86,8 @@ class Worker:
         }
         self.residency = Residency(self.models.values(), resources, settings)
         self.requests: dict[ActiveRequest, None] = {}
-        self.draining = False
+        self.intake = Intake(name, settings.max_waiting)
         self._handing_over = False
-        self._max_waiting = settings.max_waiting
         for model in self.models:
             metrics.declare(model)
 
@@ -139,30 +132,20 @@ class Worker:
     def admit(
         self, model: Model, device: str, estimated_tokens: int = 0, expected_tokens: int = 0
     ) -> Iterator[ActiveRequest]:
-        """Admits a request that runs the model, and counts it on every path out."""
+        """Lists a request that runs the model, for the length of the block."""
         if device not in ("", self.name) and not device_matches(device, self.device.name):
             raise NotFound(f"unknown device {device[:80]!r}; this worker is {self.device.name}")
-        if self.draining:
-            raise Unavailable(f"{self.name} is shutting down")
-        if sum(not each.receiving for each in self.requests) >= self._max_waiting:
-            metrics.REQUESTS.labels(model.name, Overloaded.code.name.lower()).inc()
-            raise Overloaded(
-                f"{self.name} has {self._max_waiting} unfinished requests, the limit (max_waiting)"
-            )
-        active = ActiveRequest(model, current_caller.get(), estimated_tokens, expected_tokens)
-        self.requests[active] = None
-        try:
-            with (
-                count_outcome(metrics.REQUESTS, model.name),
-                metrics.REQUEST.labels(model.name).time(),
-            ):
+        with self.intake.admit(model.name, sum(not each.receiving for each in self.requests)):
+            active = ActiveRequest(model, current_caller.get(), estimated_tokens, expected_tokens)
+            self.requests[active] = None
+            try:
                 yield active
-        except TooLong as error:
-            error.limit = error.limit or (model.facts.context_limit if model.facts else None)
-            raise
-        finally:
-            del self.requests[active]
-            self.changes.notify()
+            except TooLong as error:
+                error.limit = error.limit or (model.facts.context_limit if model.facts else None)
+                raise
+            finally:
+                del self.requests[active]
+                self.changes.notify()
 
     async def run(
         self,
@@ -173,7 +156,7 @@ class Worker:
     ) -> None:
         """Runs a job to its end, and calls `on_output` whenever it may have some."""
         if self._handing_over:
-            raise Unavailable(f"{self.name} is shutting down")
+            raise self.intake.shutting_down()
         ended = asyncio.Event()
 
         def on_update() -> None:
@@ -201,7 +184,7 @@ class Worker:
 
     async def drain(self, seconds: float) -> None:
         """Refuses new requests. Those still running after `seconds` fail, to resume elsewhere."""
-        self.draining = True
+        self.intake.draining = True
         self.changes.notify()
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
@@ -227,7 +210,7 @@ class Worker:
     def _hand_over(self) -> None:
         for engine in self.thread.engines:
             for job in engine.admission.jobs:
-                engine.cancel(job, Unavailable(f"{self.name} is shutting down"))
+                engine.cancel(job, self.intake.shutting_down())
 
 
 def _same_but_for_aliases(old: ModelSettings, new: ModelSettings) -> bool:

@@ -1,1 +1,1 @@
-"""The gRPC service. This is the worker's only package that imports protobuf."""
+"""The gRPC service. In the worker, only this package and `upstream` import protobuf."""

@@ -1,15 +1,13 @@
 """Generate: runs a reply on the engine, and streams its tokens."""
 
 import asyncio
-import logging
 from collections import deque
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import replace
 from functools import partial
 
-from layaway.shared import prefix_hashes
 from layaway.shared.errors import Paused, drop_tracebacks
-from layaway.shared.images import IMAGE_TOKENS, text_bytes
+from layaway.shared.images import IMAGE_TOKENS
 from layaway.shared.matching import capabilities_needed
 from layaway.shared.runtime.auth import current_caller
 from layaway.shared.runtime.offload import offload_if_large
@@ -22,8 +20,6 @@ from layaway.worker.engine.generation import GenerationJob
 from layaway.worker.kv_cache.branch_points import find_branch_points
 from layaway.worker.reply import Output
 from layaway.worker.worker import Worker
-
-log = logging.getLogger(__name__)
 
 _MESSAGE_TOKENS = 256
 """The most tokens in one message, so that a slow client's backlog fits gRPC's size limit."""
@@ -73,8 +69,7 @@ async def _write(
         message.ByteSize(), lambda: wire.read_request(message, model.settings.sampling)
     )
     images = [image for each in message.messages for image in each.images]
-    estimate = len(message.token_ids) or text_bytes(message) // prefix_hashes.CHARACTERS_PER_TOKEN
-    estimate += len(images) * IMAGE_TOKENS
+    estimate = wire.estimate_text_tokens(message) + len(images) * IMAGE_TOKENS
     with worker.admit(model, message.device, estimate, message.expected_tokens) as active:
         needs = (Capability[name.upper()] for name in capabilities_needed(message))
         facts = await worker.require(model, *needs)
@@ -90,7 +85,7 @@ async def _write(
                     )
                 encoder = engine.images.encoder if engine.images else None
                 reply = processor.replies.open(request, engine.facts.context, encoder)
-                hashes = partial(_hashes, message, current_caller.get().tenant)
+                hashes = partial(wire.read_prefix_hashes, message, current_caller.get().tenant)
                 key = wire.read_cache_key(message.session, message.cache_salt, hashes())
                 job = GenerationJob(reply, key, outputs, hashes)
                 job.cleared = message.leave_no_state
@@ -110,10 +105,6 @@ async def _write(
     result = _result(job)
     result.model, result.worker = model.name, worker.name
     return result
-
-
-def _hashes(message: pb.GenerateRequest, tenant: str, reply: str | None = None) -> tuple[int, ...]:
-    return prefix_hashes.published(prefix_hashes.hash_prefixes(message, tenant, reply))
 
 
 def _reused(job: GenerationJob) -> int:
@@ -144,17 +135,14 @@ def _count(model: str, job: GenerationJob) -> None:
         "accepted": job.accepted,
         "forced": reply.forced_tokens,
     }
-    for kind, count in counts.items():
-        metrics.TOKENS[kind].labels(model).inc(count)
     if reply.tiles:
         metrics.IMAGES.labels(model).inc(reply.tiles[-1].image_number + 1)
         metrics.ENCODED_IMAGES.labels(model).inc(job.encoded_images)
     if reply.request.unenforced:
         metrics.RELAXED.labels(model).inc()
+    first_token = decode = None
     if job.first_output_at is not None:
         metrics.QUEUE.labels(model).observe(job.started_at - job.submitted_at)
-        metrics.FIRST_TOKEN.labels(model).observe(job.first_output_at - job.submitted_at)
-        if job.ended and generated > 1:
-            between = (job.ended_at - job.first_output_at) / (generated - 1)
-            metrics.BETWEEN_TOKENS.labels(model).observe(between)
-    log.info("reply ended", extra={"model": model, **counts})
+        first_token = job.first_output_at - job.submitted_at
+        decode = job.ended_at - job.first_output_at if job.ended else None
+    metrics.record_reply(model, counts, first_token, decode)

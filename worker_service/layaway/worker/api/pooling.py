@@ -58,12 +58,9 @@ async def embed(worker: Worker, request: pb.EmbedRequest) -> pb.EmbedResponse:
 
     rows, tokens = await _pool(worker, request, Capability.EMBEDDINGS, len(request.inputs), read)
     response = pb.EmbedResponse(model=model.name, prompt_tokens=tokens)
-
-    def write() -> None:
-        for row in rows[:, : request.dimensions or None]:
-            response.embeddings.add(values=(row / (np.linalg.norm(row) or 1)).tolist())
-
-    await offload_if_large(rows.nbytes, write)
+    await offload_if_large(
+        rows.nbytes, lambda: wire.write_embeddings(response, rows, request.dimensions)
+    )
     return response
 
 

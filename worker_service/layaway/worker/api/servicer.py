@@ -9,6 +9,7 @@ from layaway.shared.settings.server import ServerSettings
 from layaway.v1 import worker_pb2
 from layaway.v1.worker_pb2 import ModelRequest, ModelStatus, WorkerStatus
 from layaway.worker.api import generation, pausing, peers, pooling, state, tokenization
+from layaway.worker.api.reporting import for_any_user
 from layaway.worker.api.status import StatusReporter
 from layaway.worker.residency.model import ResidencyState
 from layaway.worker.worker import Worker
@@ -71,9 +72,7 @@ class WorkerServicer:
     ) -> worker_pb2.DescribeModelResponse:
         model = self._worker.model(request.model)
         description = await tokenization.describe(self._worker, model, request.load)
-        description.status.CopyFrom(self._reporter.model_status(model))
-        # Routers pass this on to any user, who must learn nothing of what others run.
-        del description.status.conversations[:], description.status.work[:]
+        description.status.CopyFrom(for_any_user(self._reporter.model_status(model)))
         return description
 
     def WatchStatus(

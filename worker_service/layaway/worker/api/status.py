@@ -10,16 +10,18 @@ from layaway.shared.changes import wait_for
 from layaway.shared.settings.models import DEFAULT_SLOTS
 from layaway.v1 import worker_pb2 as pb
 from layaway.worker.api.progress import device_progress, load_progress
-from layaway.worker.api.wire import write_speed
+from layaway.worker.api.reporting import (
+    HEARTBEAT_SECONDS,
+    MAX_CONVERSATIONS,
+    MIN_GAP_SECONDS,
+    write_speed,
+    write_work,
+)
 from layaway.worker.backends.base import Capability, Facts, Fit
 from layaway.worker.engine.generation import GenerationJob
 from layaway.worker.kv_cache.conversation import KvConversation
 from layaway.worker.residency.model import Model, ResidencyState
 from layaway.worker.worker import ActiveRequest, Worker
-
-_HEARTBEAT_SECONDS = 0.8
-_MIN_GAP_SECONDS = 0.1
-_MAX_CONVERSATIONS = 256
 
 
 class StatusReporter:
@@ -56,7 +58,7 @@ class StatusReporter:
             description=worker.device.description,
             pid=os.getpid(),
             instance=self._instance,
-            draining=worker.draining,
+            draining=worker.intake.draining,
             memory_budget_bytes=worker.residency.memory_budget,
             memory_used_bytes=worker.residency.used_bytes,
             step_seconds=worker.thread.step_seconds,
@@ -95,7 +97,7 @@ class StatusReporter:
             )
             status.host_bytes = 0 if model.state is ResidencyState.COLD else facts.weight_bytes
             cached = self._conversations(model, facts)
-            for conversation, size in islice(cached, _MAX_CONVERSATIONS):
+            for conversation, size in islice(cached, MAX_CONVERSATIONS):
                 status.conversations.add(
                     id=conversation.id,
                     marks=conversation.key.prefix_hashes,
@@ -115,10 +117,10 @@ class StatusReporter:
     async def _wait_for_change(self, changed: asyncio.Event, loading: list[Model]) -> None:
         """A load's start and end skip the gap, because routers blame a crash on the load."""
         try:
-            async with asyncio.timeout(_MIN_GAP_SECONDS):
+            async with asyncio.timeout(MIN_GAP_SECONDS):
                 await self._worker.changes.until(lambda: self._loading() != loading)
         except TimeoutError:
-            await wait_for(changed, _HEARTBEAT_SECONDS - _MIN_GAP_SECONDS)
+            await wait_for(changed, HEARTBEAT_SECONDS - MIN_GAP_SECONDS)
 
     def _loading(self) -> list[Model]:
         return [model for model in self._worker.models.values() if model.loading]
@@ -128,7 +130,7 @@ class StatusReporter:
         if engine := model.engine:
             for sequence, conversation in reversed(list(engine.cache.idle.items())):
                 yield conversation, engine.cache.saved_bytes(sequence, facts.kv_token_bytes)
-        for entry in self._worker.store.select(facts, limit=_MAX_CONVERSATIONS):
+        for entry in self._worker.store.select(facts, limit=MAX_CONVERSATIONS):
             yield entry.conversation, entry.size
 
 
@@ -150,13 +152,7 @@ def _fit(fit: Fit) -> pb.ModelFit:
 
 
 def _work(active: ActiveRequest) -> pb.Work:
-    work = pb.Work(
-        request_id=active.caller.request_id,
-        call_id=active.caller.call_id,
-        share=active.caller.share,
-        prefill_tokens=active.estimated_tokens,
-        expected_tokens=active.expected_tokens,
-    )
+    work = write_work(active.caller, active.estimated_tokens, active.expected_tokens)
     if job := active.job:
         work.running, work.context_tokens = job.sequence is not None, len(job.tokens)
         work.prefill_tokens = max(job.pending - 1, 0)

@@ -5,21 +5,23 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from typing import Any
 
+import numpy as np
+
 from layaway.shared import limits, prefix_hashes
 from layaway.shared.errors import InvalidArgument
+from layaway.shared.images import text_bytes
 from layaway.shared.runtime.auth import current_caller
 from layaway.shared.runtime.offload import entries
 from layaway.shared.settings.models import SamplingDefaults
 from layaway.shared.templates import current_time, first_reserved, parse_time
 from layaway.v1 import generation_pb2 as pb
-from layaway.v1.worker_pb2 import Speed
+from layaway.worker.backends.base import Rows
 from layaway.worker.chat.infill import InfillInput
 from layaway.worker.chat.json_text import parse_json
 from layaway.worker.chat.messages import Message, Role, Tool, ToolCall
 from layaway.worker.chat.options import PromptOptions
 from layaway.worker.chat.tools.text_tools import text_tool
 from layaway.worker.chat.tools.toolset import Toolset
-from layaway.worker.engine.speed import SpeedModel
 from layaway.worker.grammar.constraints import Choices, Constraint, Gbnf, JsonSchema, Regex
 from layaway.worker.grammar.schema import parse_schema
 from layaway.worker.kv_cache.conversation import CacheKey
@@ -103,10 +105,20 @@ def read_prompt_options(message: pb.GenerateRequest | pb.ApplyTemplateRequest) -
 
 
 def read_cache_key(session: str, cache_salt: str = "", hashes: tuple[int, ...] = ()) -> CacheKey:
-    limits.check_size("session", len(session), limits.NAME_CHARACTERS, "characters")
+    limits.check_names(session=session)
     tenant = current_caller.get().tenant
     named = prefix_hashes.session_hash(tenant, session) if session else None
     return CacheKey(tenant, prefix_hashes.scope_of(tenant, cache_salt), named, hashes)
+
+
+def read_prefix_hashes(
+    message: pb.GenerateRequest, tenant: str, reply: str | None = None
+) -> tuple[int, ...]:
+    return prefix_hashes.published(prefix_hashes.hash_prefixes(message, tenant, reply))
+
+
+def estimate_text_tokens(message: pb.GenerateRequest) -> int:
+    return len(message.token_ids) or text_bytes(message) // prefix_hashes.CHARACTERS_PER_TOKEN
 
 
 def write_token(outputs: Sequence[Output]) -> pb.Token:
@@ -148,16 +160,10 @@ def write_result(reply: RunningReply) -> pb.Result:
     )
 
 
-def write_speed(speed: SpeedModel) -> Speed:
-    return Speed(
-        step_seconds=speed.step,
-        sequence_seconds=speed.row,
-        prefill_token_seconds=speed.prefill_token,
-        sequence_context_seconds=speed.row_context,
-        prefill_context_seconds=speed.prefill_context,
-        load_seconds=speed.load,
-        state_token_bytes=speed.state_token_bytes,
-    )
+def write_embeddings(response: pb.EmbedResponse, vectors: Rows, dimensions: int) -> None:
+    """Adds each vector's first `dimensions` values, or with 0 all, scaled to length 1."""
+    for vector in vectors[:, : dimensions or None]:
+        response.embeddings.add(values=(vector / (np.linalg.norm(vector) or 1)).tolist())
 
 
 def _read_params(params: pb.Params, defaults: SamplingDefaults) -> dict[str, Any]:

@@ -1,13 +1,10 @@
 """Generate: asks the upstream for a reply, and relays it."""
 
 import asyncio
-import logging
 from contextlib import aclosing
 from dataclasses import replace
 from time import monotonic
 
-from layaway.shared import prefix_hashes
-from layaway.shared.images import text_bytes
 from layaway.shared.matching import capabilities_needed
 from layaway.shared.replies import Emit, Events, events_of
 from layaway.shared.runtime.auth import current_caller
@@ -21,8 +18,6 @@ from layaway.worker.upstream.adapter import Adapter
 from layaway.worker.upstream.dialects.base import Dialect, ReplyChunk, UpstreamRequest
 from layaway.worker.upstream.replica import UpstreamCall, UpstreamReplica
 from layaway.worker.upstream.reply import UpstreamReply
-
-log = logging.getLogger(__name__)
 
 
 def generate(adapter: Adapter, message: pb.GenerateRequest) -> Events:
@@ -44,7 +39,7 @@ async def _write(adapter: Adapter, message: pb.GenerateRequest, emit: Emit) -> p
     dialect = adapter.catalogue.dialect
     request = await offload_if_large(size, lambda: _prepare(replica, dialect, message))
     reply = UpstreamReply(request, adapter.upstream.name)
-    estimate = len(message.token_ids) or text_bytes(message) // prefix_hashes.CHARACTERS_PER_TOKEN
+    estimate = wire.estimate_text_tokens(message)
     async with adapter.admit(replica, message.device, estimate, message.expected_tokens) as call:
         if request.reply.max_tokens == 0:
             reply.add(ReplyChunk(finish_reason=pb.FINISH_REASON_LENGTH))
@@ -73,7 +68,7 @@ def _prepare(
         raise dialect.cannot("resume_ids")
     if reply.max_tokens is not None:
         reply = replace(reply, max_tokens=max(0, reply.max_tokens - len(reply.resume_ids)))
-    salt = prefix_hashes.scope_of(current_caller.get().tenant, message.cache_salt).hex()
+    salt = wire.read_cache_key(message.session, message.cache_salt).scope.hex()
     return UpstreamRequest(model, reply, salt, message.resume_text)
 
 
@@ -109,14 +104,7 @@ def _record(replica: UpstreamReplica, call: UpstreamCall, result: pb.Result, res
         "generated": generated,
         "reasoning": usage.reasoning_tokens,
     }
-    for kind, count in counts.items():
-        metrics.TOKENS[kind].labels(replica.name).inc(count)
-    metrics.FIRST_TOKEN.labels(replica.name).observe(timings.prefill_seconds)
-    if generated > 1:
-        metrics.BETWEEN_TOKENS.labels(replica.name).observe(
-            timings.decode_seconds / (generated - 1)
-        )
-    log.info("reply ended", extra={"model": replica.name, **counts})
+    metrics.record_reply(replica.name, counts, timings.prefill_seconds, timings.decode_seconds)
 
 
 async def _remember(
@@ -125,8 +113,7 @@ async def _remember(
     """The router then sends the conversation's next turn here, where it is probably cached."""
     tenant = current_caller.get().tenant
     hashes = await offload_if_large(
-        message.ByteSize(), lambda: prefix_hashes.hash_prefixes(message, tenant, result.text)
+        message.ByteSize(), lambda: wire.read_prefix_hashes(message, tenant, result.text)
     )
-    session = prefix_hashes.session_hash(tenant, message.session) if message.session else None
-    tokens = result.usage.prompt_tokens + result.usage.completion_tokens
-    replica.remember(prefix_hashes.published(hashes), session, tokens)
+    key = wire.read_cache_key(message.session, message.cache_salt, hashes)
+    replica.remember(key, result.usage.prompt_tokens + result.usage.completion_tokens)

@@ -3,12 +3,13 @@
 import numpy as np
 
 from layaway.shared import limits
-from layaway.shared.errors import InvalidArgument
 from layaway.shared.images import text_bytes
 from layaway.shared.prefix_hashes import CHARACTERS_PER_TOKEN
 from layaway.shared.runtime.offload import offload_if_large
 from layaway.v1 import generation_pb2 as pb
 from layaway.v1 import worker_pb2
+from layaway.worker.api import wire
+from layaway.worker.api.reporting import for_any_user
 from layaway.worker.upstream.adapter import Adapter
 from layaway.worker.upstream.dialects.tokenizing import TokenizingDialect
 from layaway.worker.upstream.generation import read_request
@@ -18,11 +19,9 @@ async def embed(adapter: Adapter, request: pb.EmbedRequest) -> pb.EmbedResponse:
     catalogue, texts = adapter.catalogue, [each.text for each in request.inputs]
     replica = catalogue.replica(request.model)
     replica.require(frozenset({"embeddings"}))
-    limits.check_size("inputs", len(texts), limits.EMBED_INPUTS, "entries")
+    limits.check_embed(request)
     if any(each.token_ids for each in request.inputs):
         raise catalogue.dialect.cannot("token_ids to embed")
-    if not (texts and all(texts)):
-        raise InvalidArgument("inputs is empty, or one of them has no text")
     estimate = request.ByteSize() // CHARACTERS_PER_TOKEN
     async with adapter.admit(replica, request.device, estimate), catalogue.exchange():
         lists, tokens = await catalogue.dialect.embed(replica.model, texts, request.truncate)
@@ -30,10 +29,9 @@ async def embed(adapter: Adapter, request: pb.EmbedRequest) -> pb.EmbedResponse:
         if vectors.ndim != 2 or len(vectors) != len(texts) or not np.isfinite(vectors).all():
             raise catalogue.connection.failure("didn't send one vector for each input")
         response = pb.EmbedResponse(model=replica.name, prompt_tokens=tokens)
-    if request.dimensions > (width := vectors.shape[1]):
-        raise InvalidArgument(f"dimensions is {request.dimensions}, but the model gives {width}")
-    for vector in vectors[:, : request.dimensions or None]:
-        response.embeddings.add(values=(vector / (np.linalg.norm(vector) or 1)).tolist())
+    await offload_if_large(
+        vectors.nbytes, lambda: wire.write_embeddings(response, vectors, request.dimensions)
+    )
     return response
 
 
@@ -77,8 +75,7 @@ async def describe(
     adapter: Adapter, request: worker_pb2.DescribeModelRequest
 ) -> worker_pb2.DescribeModelResponse:
     replica = adapter.catalogue.replica(request.model)
-    status = replica.status(adapter.catalogue.dialect.name)
-    del status.conversations[:], status.work[:]
+    status = for_any_user(replica.status(adapter.catalogue.dialect.name))
     return worker_pb2.DescribeModelResponse(
         status=status, chat_template=replica.model.chat_template, thinks=replica.model.thinks
     )

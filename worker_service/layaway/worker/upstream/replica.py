@@ -4,17 +4,17 @@ import secrets
 from dataclasses import dataclass, field
 from time import monotonic
 
-from layaway.shared.errors import Unimplemented
+from layaway.shared.matching import lacking
 from layaway.shared.settings.models import ModelSettings
 from layaway.v1 import generation_pb2, worker_pb2
 from layaway.worker import metrics
-from layaway.worker.api.wire import write_speed
+from layaway.worker.api.reporting import MAX_CONVERSATIONS, write_speed
 from layaway.worker.engine.speed import SpeedModel, StepShape
+from layaway.worker.kv_cache.conversation import CacheKey
 from layaway.worker.upstream.dialects.base import UpstreamModel
 
 # An upstream doesn't say what it has cached. Most keep a few conversations beyond their slots.
 _CONVERSATIONS_PER_SLOT = 4
-_MAX_CONVERSATIONS = 256
 _MIN_TIMED_TOKENS = 4
 _FIRST_SEQUENCE_SHARE = 0.5
 """The part of a lone reply's step that is put down to the reply, until steps have been shared."""
@@ -53,8 +53,8 @@ class UpstreamReplica:
             self.forget_conversations()
 
     def require(self, needed: frozenset[str]) -> None:
-        if missing := ", ".join(sorted(needed - self.model.capabilities)):
-            raise Unimplemented(f"model {self.name} lacks the capability {missing}")
+        if not needed <= self.model.capabilities:
+            raise lacking(f"model {self.name}", self.model.capabilities, needed)
 
     def note_progress(self, call: UpstreamCall, written: int, counted: bool) -> None:
         """If the upstream has `counted` the tokens, each of its steps can be timed."""
@@ -91,17 +91,18 @@ class UpstreamReplica:
         if not call.was_loaded:
             self._speed.load = max(0, waited - prefill)
 
-    def remember(self, marks: tuple[int, ...], session: int | None, tokens: int) -> None:
+    def remember(self, key: CacheKey, tokens: int) -> None:
         """A conversation's new turn replaces its last."""
+        hashes, session = key.prefix_hashes, key.session
         latest = worker_pb2.Conversation(
-            id=secrets.randbits(64), marks=marks, session=session, tokens=tokens
+            id=secrets.randbits(64), marks=hashes, session=session, tokens=tokens
         )
         others = [
             each
             for each in self._conversations
-            if each.marks[-1] not in marks and (session is None or each.session != session)
+            if each.marks[-1] not in hashes and (session is None or each.session != session)
         ]
-        room = min(_CONVERSATIONS_PER_SLOT * self.model.slots, _MAX_CONVERSATIONS)
+        room = min(_CONVERSATIONS_PER_SLOT * self.model.slots, MAX_CONVERSATIONS)
         self._conversations = [latest, *others][:room]
 
     def forget_conversations(self) -> None:

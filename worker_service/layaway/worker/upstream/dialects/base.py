@@ -143,10 +143,6 @@ def same_names(names: str) -> dict[str, str]:
     return {name: name for name in names.split()}
 
 
-def wants_logprobs(reply: ReplyRequest) -> bool:
-    return reply.sampling.logprobs or reply.sampling.top_logprobs > 0
-
-
 def read_logprob(entry: Json, alternatives: int) -> pb.TokenLogprob:
     piece = bytes(list(entry["bytes"])) if entry.get("bytes") else entry["token"].encode()
     top = [read_logprob(each, 0) for each in (entry.get("top_logprobs") or [])[:alternatives]]

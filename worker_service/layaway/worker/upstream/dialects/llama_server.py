@@ -20,7 +20,6 @@ from layaway.worker.upstream.dialects.base import (
     UpstreamModel,
     UpstreamRequest,
     same_names,
-    wants_logprobs,
 )
 from layaway.worker.upstream.dialects.openai import OpenAiDialect, logprobs_in
 from layaway.worker.upstream.dialects.tokenizing import TokenizingDialect
@@ -121,11 +120,11 @@ class LlamaServerDialect(TokenizingDialect):
 
     def _common(self, request: UpstreamRequest) -> Json:
         reply = request.reply
-        resumable = not (reply.tools or reply.constraint or wants_logprobs(reply))
+        resumable = not (reply.tools or reply.constraint or reply.sampling.wants_logprobs)
         return super()._common(request) | (_WITH_IDS if resumable else {})
 
     def _completion(self, reply: ReplyRequest) -> Json:
-        return self._logprobs(reply.sampling.top_logprobs) if wants_logprobs(reply) else {}
+        return self._logprobs(reply.sampling.top_logprobs) if reply.sampling.wants_logprobs else {}
 
     def _logprobs(self, alternatives: int) -> Json:
         return {"n_probs": max(1, alternatives), "timings_per_token": True}

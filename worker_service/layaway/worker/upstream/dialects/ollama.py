@@ -1,13 +1,12 @@
 """Ollama, by its own API: over OpenAI's, it cuts a long prompt short and says nothing."""
 
-import json
 import re
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 
 from layaway.shared.errors import TooLong
 from layaway.v1 import generation_pb2 as pb
-from layaway.worker.chat.json_text import parse_json
+from layaway.worker.chat.json_text import dump_json, parse_json
 from layaway.worker.chat.messages import Message
 from layaway.worker.grammar.constraints import JsonSchema
 from layaway.worker.reply.request import ReplyRequest
@@ -22,7 +21,6 @@ from layaway.worker.upstream.dialects.base import (
     UpstreamRequest,
     read_logprob,
     same_names,
-    wants_logprobs,
 )
 from layaway.worker.upstream.dialects.openai import write_tool
 
@@ -107,7 +105,7 @@ class OllamaDialect(Dialect):
             body["format"] = reply.constraint.schema
         elif reply.constraint:
             raise self.cannot("a constraint other than JSON")
-        if wants_logprobs(reply):
+        if reply.sampling.wants_logprobs:
             body |= {"logprobs": True, "top_logprobs": reply.sampling.top_logprobs}
         return body
 
@@ -173,7 +171,7 @@ def _chunk(event: Json, reply: ReplyRequest) -> ReplyChunk:
 
 def _call(call: Json) -> pb.ToolCall:
     function = call["function"]
-    arguments = json.dumps(function.get("arguments") or {}, ensure_ascii=False)
+    arguments = dump_json(function.get("arguments") or {})
     return pb.ToolCall(
         index=function.get("index"),
         id=call.get("id", ""),

@@ -19,7 +19,6 @@ from layaway.worker.upstream.dialects.base import (
     UpstreamRequest,
     read_logprob,
     same_names,
-    wants_logprobs,
 )
 
 _STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
@@ -72,7 +71,7 @@ class OpenAiDialect(Dialect):
         reply = request.reply
         if reply.messages:
             return "chat/completions", self._common(request) | self._chat(reply)
-        if reply.token_ids or reply.constraint or wants_logprobs(reply):
+        if reply.token_ids or reply.constraint or reply.sampling.wants_logprobs:
             raise self.cannot("token_ids, a constraint or logprobs without messages")
         return "completions", self._common(request) | {"prompt": reply.prompt}
 
@@ -93,7 +92,9 @@ class OpenAiDialect(Dialect):
             body["chat_template_kwargs"] = options.template_kwargs
         if options.continue_final_message:
             body |= {"continue_final_message": True, "add_generation_prompt": False}
-        return body | (self._logprobs(reply.sampling.top_logprobs) if wants_logprobs(reply) else {})
+        return body | (
+            self._logprobs(reply.sampling.top_logprobs) if reply.sampling.wants_logprobs else {}
+        )
 
     def _logprobs(self, alternatives: int) -> Json:
         return {"logprobs": True, "top_logprobs": alternatives}
@@ -137,7 +138,7 @@ class OpenAiDialect(Dialect):
                 tool_calls=map(_call, delta.get("tool_calls") or ()),
                 ids=self._ids(choice),
             )
-            if wants_logprobs(reply):
+            if reply.sampling.wants_logprobs:
                 top = reply.sampling.top_logprobs
                 chunk.token.logprobs.extend(read_logprob(it, top) for it in logprobs_in(choice))
             if reason := choice.get("finish_reason"):

@@ -15,7 +15,6 @@ from layaway.worker.upstream.dialects.base import (
     UpstreamModel,
     UpstreamRequest,
     same_names,
-    wants_logprobs,
 )
 from layaway.worker.upstream.dialects.openai import OpenAiDialect
 from layaway.worker.upstream.dialects.tokenizing import TokenizingDialect
@@ -76,7 +75,7 @@ class VllmDialect(TokenizingDialect):
         return super()._common(request) | {"cache_salt": request.salt, "return_token_ids": True}
 
     def _completion(self, reply: ReplyRequest) -> Json:
-        if wants_logprobs(reply):
+        if reply.sampling.wants_logprobs:
             raise self.cannot("logprobs without messages")
         return {}
 
