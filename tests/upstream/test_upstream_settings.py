@@ -4,7 +4,12 @@ from layaway.router.fleet.settings_checks import check_serve
 from layaway.shared.errors import ConfigurationError
 from layaway.shared.settings import Settings
 from layaway.shared.settings.loading import load_settings
+from layaway.shared.settings.models import ModelSettings
+from layaway.v1 import generation_pb2 as pb
+from layaway.worker.upstream.dialects.base import GENERATES, UpstreamModel
+from layaway.worker.upstream.generation import read_request
 from layaway.worker.upstream.names import served_name
+from layaway.worker.upstream.replica import UpstreamReplica
 
 
 def load(upstream, **flags):
@@ -59,3 +64,25 @@ def test_only_an_alias_joins_a_model_to_ours(model_id, name, vouched):
     models = {"qwen": {"source": "qwen.gguf", "aliases": ["qwen3.5:9b"]}}
     settings = Settings(upstream=[upstream], models=models)
     assert served_name(model_id, settings.upstreams[0], settings) == (name, vouched)
+
+
+def prompt_options(defaults, roles=("user",), **fields):
+    model = UpstreamModel("m", GENERATES, slots=1)
+    replica = UpstreamReplica("m", model, ModelSettings(source="m", **defaults))
+    request = pb.GenerateRequest(messages=[{"role": it, "content": "Hi"} for it in roles], **fields)
+    return read_request(replica, request).prompt_options
+
+
+def test_a_requests_effort_replaces_what_the_models_variables_say_about_thinking():
+    kwargs = {"enable_thinking": False, "reasoning_effort": "low", "tone": "dry"}
+    defaults = {"template_kwargs": kwargs}
+    assert prompt_options(defaults).template_kwargs == kwargs
+    assert prompt_options(defaults, reasoning_effort="high").template_kwargs == {"tone": "dry"}
+
+
+def test_a_model_that_continues_final_messages_does_so_on_its_upstream():
+    defaults, unfinished = {"continue_final_message": True}, ("user", "assistant")
+    assert prompt_options(defaults, unfinished).continue_final_message
+    assert not prompt_options(defaults).continue_final_message
+    refused = prompt_options(defaults, unfinished, continue_final_message=False)
+    assert not refused.continue_final_message

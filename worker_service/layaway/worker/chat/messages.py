@@ -1,5 +1,6 @@
 """The parts of a conversation. The fields are those of their namesakes in `layaway.v1`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, Protocol
@@ -59,3 +60,8 @@ class Tool:
     strict: bool = False
     text_grammar: str = ""
     """For a tool that takes one text: the Lark grammar of its only argument."""
+
+
+def can_continue(messages: Sequence[Message]) -> bool:
+    """Whether the conversation ends with the assistant's text."""
+    return bool(messages) and messages[-1].role is Role.ASSISTANT and not messages[-1].tool_calls

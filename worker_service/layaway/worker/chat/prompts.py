@@ -12,7 +12,7 @@ from layaway.worker.backends.base import Vocabulary, chat_hints
 from layaway.worker.chat.history import HistoryAdapter
 from layaway.worker.chat.images import ImageMarkers, PromptTile
 from layaway.worker.chat.infill import InfillInput, tokenize_infill
-from layaway.worker.chat.messages import Message, Role, Tool
+from layaway.worker.chat.messages import Message, Tool, can_continue
 from layaway.worker.chat.options import PromptOptions
 from layaway.worker.chat.plain_tools import showable_tools
 from layaway.worker.chat.prompt_tokenizer import PromptTokenizer
@@ -133,8 +133,7 @@ class PromptBuilder:
         return replace(prompt, continued=continued, tiles=images.tiles_in(prompt.tokens))
 
     def _continues(self, messages: Sequence[Message], options: PromptOptions) -> bool:
-        last = messages[-1] if messages else None
-        possible = last is not None and last.role is Role.ASSISTANT and not last.tool_calls
+        possible = can_continue(messages)
         if options.continue_final_message is None:
             return possible and bool(self._defaults.continue_final_message)
         if options.continue_final_message and not possible:

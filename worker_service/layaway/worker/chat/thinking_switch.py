@@ -20,6 +20,8 @@ _SWITCHES: dict[str, tuple[Any, Any]] = {
     "thinking_mode": ("chat", "thinking"),
 }
 """Each variable's values for off and on."""
+THINKING_VARIABLES = frozenset({*_SWITCHES, "reasoning_effort"})
+"""Those that an effort may set."""
 _USUAL_EFFORTS = ("low", "medium", "high")
 _NO_THINK = "/no_think"
 

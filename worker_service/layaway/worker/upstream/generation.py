@@ -9,10 +9,14 @@ from layaway.shared.matching import capabilities_needed
 from layaway.shared.replies import Emit, Events, events_of
 from layaway.shared.runtime.auth import current_caller
 from layaway.shared.runtime.offload import offload_if_large
+from layaway.shared.settings.models import ModelSettings
 from layaway.v1 import generation_pb2 as pb
 from layaway.worker import metrics
 from layaway.worker.api import wire
 from layaway.worker.api.images import with_notes
+from layaway.worker.chat.messages import can_continue
+from layaway.worker.chat.options import PromptOptions
+from layaway.worker.chat.thinking_switch import THINKING_VARIABLES
 from layaway.worker.reply.request import ReplyRequest
 from layaway.worker.upstream.adapter import Adapter
 from layaway.worker.upstream.dialects.base import Dialect, ReplyChunk, UpstreamRequest
@@ -28,10 +32,21 @@ def generate(adapter: Adapter, message: pb.GenerateRequest) -> Events:
 def read_request(replica: UpstreamReplica, message: pb.GenerateRequest) -> ReplyRequest:
     """It is checked, and given its model's defaults, as on one of our own workers."""
     reply = wire.read_request(message, replica.settings.sampling)
-    kwargs = replica.settings.template_kwargs | dict(reply.prompt_options.template_kwargs)
-    options = replace(reply.prompt_options, template_kwargs=kwargs)
+    options = _prompt_options(reply, replica.settings)
     messages = with_notes(reply.messages, message.messages)
     return replace(reply, messages=messages, prompt_options=options)
+
+
+def _prompt_options(reply: ReplyRequest, model: ModelSettings) -> PromptOptions:
+    """A request's effort replaces all that the model's variables say about thinking."""
+    options, defaults = reply.prompt_options, model.template_kwargs
+    if options.reasoning_effort:
+        defaults = {name: defaults[name] for name in defaults if name not in THINKING_VARIABLES}
+    continues = options.continue_final_message
+    if continues is None:
+        continues = model.continue_final_message and can_continue(reply.messages)
+    kwargs = defaults | dict(options.template_kwargs)
+    return replace(options, template_kwargs=kwargs, continue_final_message=continues)
 
 
 async def _write(adapter: Adapter, message: pb.GenerateRequest, emit: Emit) -> pb.Result:

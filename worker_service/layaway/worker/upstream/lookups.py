@@ -61,8 +61,9 @@ async def apply_template(
         tools=request.tools,
         reasoning_effort=request.reasoning_effort,
         template_kwargs=request.template_kwargs,
-        continue_final_message=request.continue_final_message,
     )
+    if request.HasField("continue_final_message"):
+        message.continue_final_message = request.continue_final_message
     reply = await offload_if_large(message.ByteSize(), lambda: read_request(replica, message))
     opening = request.add_generation_prompt or not request.HasField("add_generation_prompt")
     async with adapter.catalogue.exchange():
