@@ -179,7 +179,7 @@ def test_the_vocabulary_spells_any_text_and_keeps_control_tokens_apart(compiled)
         assert vocabulary.detokenize(tokens) == text
     padding = ggufs.VOCAB_SIZE
     assert (vocabulary.piece(padding), vocabulary.detokenize([padding])) == (b"", "")
-    with pytest.raises(InvalidArgument, match="324 is outside 0 to 323"):
+    with pytest.raises(InvalidArgument, match="324 is outside the vocabulary of 324"):
         vocabulary.piece(324)
 
 

@@ -5,16 +5,29 @@ They are drawn from its hash, so code that compares, stores or moves tokens need
 """
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from hashlib import shake_256
 from typing import TypeAlias
 
 import numpy as np
 
+from layaway.shared.errors import InvalidArgument
+
 Tokens: TypeAlias = "array[int]"
 """32-bit ids. An array grows like a list, and numpy reads it without a copy."""
 
 _SIGN = np.int32(-(1 << 31))
+
+
+def check_token(token: int, size: int) -> None:
+    if not 0 <= token < size:
+        raise InvalidArgument(f"token id {token} is outside the vocabulary of {size}")
+
+
+def check_tokens(field: str, tokens: Collection[int], size: int) -> None:
+    if tokens and (min(tokens) < 0 or max(tokens) >= size):
+        wrong = next(token for token in tokens if not 0 <= token < size)
+        raise InvalidArgument(f"{field} has the token {wrong}; the vocabulary ends at {size - 1}")
 
 
 def common_prefix(first: Tokens, second: Tokens, limit: int) -> int:

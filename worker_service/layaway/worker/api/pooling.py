@@ -21,6 +21,7 @@ from layaway.worker.reply.reply import TokenLogprob
 from layaway.worker.residency.model import TextProcessor
 from layaway.worker.sampling.logprobs import Logprob
 from layaway.worker.sampling.params import TOP_LOGPROBS
+from layaway.worker.tokens import check_token
 from layaway.worker.worker import Worker
 
 
@@ -154,6 +155,5 @@ def _tokens(
         ids = [*ids[: context - len(closing)], *closing]
     if len(ids) > context:
         raise TooLong(len(ids), context)
-    if max(ids) >= vocabulary.size:
-        raise InvalidArgument(f"token id {max(ids)} is outside the vocabulary of {vocabulary.size}")
+    check_token(max(ids), vocabulary.size)
     return list(ids)

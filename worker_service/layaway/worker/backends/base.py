@@ -83,6 +83,11 @@ class Facts:
         object.__setattr__(self, "capabilities", frozenset(held))
 
     @property
+    def is_encoder(self) -> bool:
+        """It reads each input whole, and generates nothing."""
+        return Capability.STREAMING not in self.capabilities
+
+    @property
     def required_bytes(self) -> int:
         """The least memory in which all of the model can be ACTIVE."""
         return self.bytes_with(self.least_cells or self.context)

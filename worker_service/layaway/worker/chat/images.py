@@ -1,7 +1,6 @@
 """Carries a conversation's images through its chat template, which takes only text."""
 
 import re
-import secrets
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -9,6 +8,7 @@ from dataclasses import dataclass, replace
 from layaway.shared.errors import InvalidArgument
 from layaway.worker.backends.vision import ImageEncoder, Tile
 from layaway.worker.chat.messages import Message, MessageImage
+from layaway.worker.chat.special_tokens import random_marker
 from layaway.worker.tokens import first_image, image_tokens
 
 _PLACEHOLDER = "<__media__>"
@@ -31,9 +31,9 @@ class PromptTile:
 
 
 class ImageMarkers:
-    """Serves one prompt. Each image becomes a random number in the text, and then its tokens.
+    """Serves one prompt. Each image becomes a random marker in the text, and then its tokens.
 
-    Templates' filters leave digits alone. Without an encoder, an image has no tokens.
+    Without an encoder, an image has no tokens.
     """
 
     def __init__(self, encoder: ImageEncoder | None = None) -> None:
@@ -70,7 +70,7 @@ class ImageMarkers:
     def _marked(self, message: Message) -> Message:
         content = message.content
         for offset, image in reversed(message.images):
-            marker = f"{secrets.randbelow(10**30):030}"
+            marker = random_marker()
             self._images[marker] = image
             content = content[:offset] + marker + content[offset:]
         return replace(message, content=content, images=())

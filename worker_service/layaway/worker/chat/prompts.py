@@ -1,6 +1,5 @@
 """From a conversation or a text to the tokens that the model reads."""
 
-import secrets
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -16,7 +15,7 @@ from layaway.worker.chat.messages import Message, Tool, can_continue
 from layaway.worker.chat.options import PromptOptions
 from layaway.worker.chat.plain_tools import showable_tools
 from layaway.worker.chat.prompt_tokenizer import PromptTokenizer
-from layaway.worker.chat.special_tokens import reveal_vouched
+from layaway.worker.chat.special_tokens import random_marker, reveal_vouched
 from layaway.worker.chat.template import ChatTemplate, TemplateFailed
 from layaway.worker.chat.thinking_switch import ThinkingSwitch
 
@@ -108,7 +107,7 @@ class PromptBuilder:
         if continued and not (messages[-1].content or messages[-1].reasoning):
             messages, continued, add_generation_prompt = messages[:-1], False, True
         # The prompt is cut at this, where the template would go on to close the last turn.
-        cut = f"{secrets.randbelow(10**30):030}" if continued else ""
+        cut = random_marker() if continued else ""
         if continued:
             messages = [*messages[:-1], replace(messages[-1], content=messages[-1].content + cut)]
         switch = probed.thinking

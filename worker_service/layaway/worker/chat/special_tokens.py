@@ -16,7 +16,14 @@ from layaway.worker.chat.json_text import dump_json, parse_json
 from layaway.worker.chat.messages import Message, Role, Tool, ToolCall
 
 _BRACKETS = "<[|\N{FULLWIDTH VERTICAL LINE}/]>"
-_VOUCHER = f"{secrets.randbelow(10**30):030}"
+
+
+def random_marker() -> str:
+    """Text that no caller can guess. It is all digits, which templates' filters leave alone."""
+    return f"{secrets.randbelow(10**30):030}"
+
+
+_VOUCHER = random_marker()
 
 
 def vouch(token_text: str) -> str:
@@ -77,13 +84,13 @@ class SpecialTokenMatcher:
 
 
 class SpecialTokenEscaper:
-    """Escapes one conversation. The marker is all digits, which templates' filters leave alone."""
+    """Escapes one conversation."""
 
     def __init__(self, special: SpecialTokenMatcher, in_answers: SpecialTokenMatcher) -> None:
         """`in_answers` has the tokens to escape in the content of the assistant's turns."""
         self._special = special
         self._in_answers = in_answers
-        self._marker = f"{secrets.randbelow(10**30):030}"
+        self._marker = random_marker()
 
     def messages(self, messages: Sequence[Message]) -> list[Message]:
         return [

@@ -15,7 +15,7 @@ from layaway.shared.errors import (
     LayawayError,
     Unavailable,
 )
-from layaway.worker.backends.base import Capability, Chunk, Context, Facts, Geometry, Rows
+from layaway.worker.backends.base import Chunk, Context, Facts, Geometry, Rows
 from layaway.worker.backends.pooling import PoolingContext
 from layaway.worker.backends.vision import VisionContext
 from layaway.worker.engine.admission import Admission
@@ -81,9 +81,8 @@ class LlmEngine:
         self._speculator = speculator
         self._clock = clock
         self._wake = wake
-        splits = Capability.STREAMING in facts.capabilities
         self._sizer = StepSizer(speed, prefill_chunk)
-        self._scheduler = StepScheduler(geometry, self._sizer, splits)
+        self._scheduler = StepScheduler(geometry, self._sizer, splits=not facts.is_encoder)
         self._drafts = Drafts(self.cache, geometry, speculator)
         self.images = ImageSteps(cast(VisionContext, context), clock, wake) if facts.sees else None
 

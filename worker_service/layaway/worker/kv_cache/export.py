@@ -5,6 +5,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 
+from layaway.shared.changes import Changes
 from layaway.shared.errors import NotFound, Overloaded
 from layaway.worker.kv_cache import serialization
 from layaway.worker.kv_cache.conversation import CacheKey, Snapshot
@@ -81,7 +82,7 @@ class ExportBudget:
         self._wait_seconds = wait_seconds
         self._held: Counter[Hashable] = Counter()
         self._turns: defaultdict[Hashable, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._freed = asyncio.Event()
+        self._freed = Changes()
 
     @property
     def held_bytes(self) -> int:
@@ -102,14 +103,13 @@ class ExportBudget:
         finally:
             export.close()
             self._held[owner] -= export.size
-            self._freed.set()
-            self._freed = asyncio.Event()
+            self._freed.notify()
 
     async def _wait_for_room(self, owner: Hashable, deadline: float) -> None:
         try:
             async with asyncio.timeout_at(deadline):
                 while self._held[owner] and self.held_bytes >= self._size:
-                    await self._freed.wait()
+                    await self._freed.next.wait()
         except TimeoutError:
             raise Overloaded(
                 f"saved states that are still being read hold {self.held_bytes >> 20} MiB, the "

@@ -33,6 +33,10 @@ class Stamp(NamedTuple):
     modified_ns: int
 
 
+def models_folder() -> Path:
+    return cache_dir().absolute() / "models"
+
+
 def stamps(paths: Iterable[Path]) -> list[Stamp]:
     return [Stamp(str(path), (stat := path.stat()).st_size, stat.st_mtime_ns) for path in paths]
 
@@ -76,7 +80,7 @@ class ModelCacheEntry:
                 text = f"{repository}:{tag}" if tag else repository
         digest = hashlib.sha256(os.fsencode(identity)).hexdigest()[:12]
         name = f"{label.replace('/', '-')[:60]}-{digest}"
-        return cls(cache_dir().absolute() / "models", name, text)
+        return cls(models_folder(), name, text)
 
     def picked(self, quant: str | None) -> "ModelCacheEntry":
         """Where to record the GGUF that was picked from a hub repository with no tag.

@@ -8,7 +8,7 @@ from gguf.constants import GGMLQuantizationType, LlamaFileType
 from layaway.shared.errors import FailedPrecondition
 from layaway.worker.models import fingerprints
 from layaway.worker.models.checks import check_model
-from layaway.worker.models.header import Damaged, TensorInfo, read_header, split_parts
+from layaway.worker.models.header import TensorInfo, naming_damage, read_header, split_parts
 from layaway.worker.models.memory import read_memory_layout, read_tensor_layout
 from layaway.worker.models.metadata import Metadata
 from layaway.worker.models.model_file import MemoryLayout, ModelFile, TensorLayout
@@ -22,13 +22,11 @@ def describe(parts: list[Path], source_fingerprint: str | None = None) -> ModelF
     headers = [read_header(part) for part in parts]
     metadata = Metadata(headers[0].metadata)
     tensors = [tensor for header in headers for tensor in header.tensors]
-    try:
+    with naming_damage(parts[0]):
         check_model(metadata, len(parts), tensors)
         layers = metadata.integer("{arch}.block_count")
         context_length = metadata.integer("{arch}.context_length", low=1)
         memory = read_memory_layout(metadata, layers)
-    except Damaged as damage:
-        raise FailedPrecondition(f"{parts[0]} {damage}") from None
 
     fingerprint = fingerprints.of_files(parts)
     return ModelFile(
@@ -69,19 +67,15 @@ def describe_projector(path: Path) -> ModelFile:
 
 def describe_memory(first_part: Path) -> MemoryLayout:
     metadata = Metadata(read_header(first_part).metadata)
-    try:
+    with naming_damage(first_part):
         return read_memory_layout(metadata, metadata.integer("{arch}.block_count"))
-    except Damaged as damage:
-        raise FailedPrecondition(f"{first_part} {damage}") from None
 
 
 def describe_tensors(first_part: Path) -> TensorLayout:
     headers = [read_header(part) for part in split_parts(first_part)]
     tensors = [tensor for header in headers for tensor in header.tensors]
-    try:
+    with naming_damage(first_part):
         return read_tensor_layout(Metadata(headers[0].metadata), tensors)
-    except Damaged as damage:
-        raise FailedPrecondition(f"{first_part} {damage}") from None
 
 
 def _quantization(metadata: Metadata, tensors: list[TensorInfo]) -> str:

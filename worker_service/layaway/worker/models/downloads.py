@@ -10,7 +10,7 @@ from pathlib import Path
 from huggingface_hub import constants, scan_cache_dir
 from huggingface_hub.file_download import repo_folder_name
 
-from layaway.shared.folders import cache_dir
+from layaway.worker.models.cache import models_folder
 
 
 class OwnDownloads:
@@ -77,7 +77,7 @@ def _blobs(repository: str) -> Path:
 
 
 def _markers() -> Path:
-    return cache_dir() / "models" / "downloads"
+    return models_folder() / "downloads"
 
 
 def _marker_of(link: Path) -> Path:

@@ -7,6 +7,8 @@ only logs why it refuses a file.
 import math
 import re
 import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -80,9 +82,14 @@ def split_parts(path: Path) -> list[Path]:
 
 
 def read_header(path: Path) -> Header:
+    with naming_damage(path), path.open("rb") as file:
+        return _Reader(file, path.stat().st_size).header()
+
+
+@contextmanager
+def naming_damage(path: Path) -> Iterator[None]:
     try:
-        with path.open("rb") as file:
-            return _Reader(file, path.stat().st_size).header()
+        yield
     except Damaged as damage:
         raise FailedPrecondition(f"{path} {damage}") from None
 

@@ -12,9 +12,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from layaway.shared.errors import FailedPrecondition, NotFound
-from layaway.shared.folders import cache_dir
 from layaway.shared.settings.models import default_name
-from layaway.worker.models.cache import ModelCacheEntry
+from layaway.worker.models.cache import ModelCacheEntry, models_folder
 from layaway.worker.models.downloads import OwnDownloads, repository_of
 from layaway.worker.models.header import split_parts
 
@@ -78,14 +77,10 @@ def prune() -> int:
         return _delete(_leftovers(downloads)) + downloads.delete(_unneeded(downloads))
 
 
-def _folder() -> Path:
-    return cache_dir().absolute() / "models"
-
-
 def _recorded() -> Iterator[CachedModel]:
     """Every record that still holds."""
-    for record in sorted(_folder().glob("records/*.json")):
-        entry = ModelCacheEntry(_folder(), record.stem)
+    for record in sorted(models_folder().glob("records/*.json")):
+        entry = ModelCacheEntry(models_folder(), record.stem)
         if file := entry.read():
             # A record of release 0.1.0 doesn't name its source.
             source = json.loads(record.read_bytes()).get("source")
@@ -108,9 +103,9 @@ def _unneeded(downloads: OwnDownloads) -> list[Path]:
 def _leftovers(downloads: OwnDownloads) -> list[Path]:
     """Unfinished files, and conversions whose checkpoints have changed or gone."""
     valid = {model.entry.record for model in _recorded()}
-    stale = [record for record in _folder().glob("records/*.json") if record not in valid]
-    conversions = set(_folder().resolve().glob("*.gguf")) - _needed()
-    return [*stale, *conversions, *_folder().glob("*.partial"), *downloads.unfinished]
+    stale = [record for record in models_folder().glob("records/*.json") if record not in valid]
+    conversions = set(models_folder().resolve().glob("*.gguf")) - _needed()
+    return [*stale, *conversions, *models_folder().glob("*.partial"), *downloads.unfinished]
 
 
 def _size(files: Iterable[Path]) -> int:
@@ -130,7 +125,7 @@ def _idle_cache() -> Iterator[None]:
     """A model that is being prepared has files that no record names yet."""
     with ExitStack() as held:
         try:
-            for lock in _folder().glob("records/*.lock"):
+            for lock in models_folder().glob("records/*.lock"):
                 held.enter_context(FileLock(lock, timeout=0))
             yield
         except Timeout:

@@ -32,9 +32,9 @@ from layaway.worker.reply.request import ReplyRequest
 from layaway.worker.reply.schemas import with_enforceable_schemas
 from layaway.worker.sampling.dry import DryPenalty
 from layaway.worker.sampling.entropy import EntropyController, ThinkTags
-from layaway.worker.sampling.filters import check_tokens
 from layaway.worker.sampling.params import SamplingParams
 from layaway.worker.sampling.sampler import Sampler
+from layaway.worker.tokens import check_tokens
 
 
 class ReplyFactory:

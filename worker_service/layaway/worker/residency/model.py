@@ -240,8 +240,9 @@ class Model:
     async def _start_engine(self, context: Context, facts: Facts, processor: TextProcessor) -> None:
         thread = self._resources.thread
         if self.speed is None:
-            encoder = Capability.STREAMING not in facts.capabilities
-            self.speed = await thread.call(lambda: calibrate(context, encoder, time.monotonic))
+            self.speed = await thread.call(
+                lambda: calibrate(context, facts.is_encoder, time.monotonic)
+            )
         self.speed.state_token_bytes = facts.kv_token_bytes
         self.speed.guess_context_costs(facts.kv_token_bytes, facts.weight_bytes)
         speculator = None

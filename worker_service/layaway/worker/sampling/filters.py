@@ -1,7 +1,6 @@
 """Which tokens may come next."""
 
 import math
-from collections.abc import Collection
 from typing import Protocol
 
 import numpy as np
@@ -10,6 +9,7 @@ from layaway.shared.errors import InvalidArgument
 from layaway.worker.sampling import primitives
 from layaway.worker.sampling.params import SamplingParams
 from layaway.worker.sampling.primitives import Bias, Mask, Row
+from layaway.worker.tokens import check_tokens
 
 
 class Guide(Protocol):
@@ -20,12 +20,6 @@ class Guide(Protocol):
     def accepts(self, token: int) -> bool: ...
 
     def consume(self, token: int) -> None: ...
-
-
-def check_tokens(field: str, tokens: Collection[int], size: int) -> None:
-    if tokens and (min(tokens) < 0 or max(tokens) >= size):
-        wrong = next(token for token in tokens if not 0 <= token < size)
-        raise InvalidArgument(f"{field} has the token {wrong}; the vocabulary ends at {size - 1}")
 
 
 class TokenFilter:

@@ -8,7 +8,7 @@ from typing import Any
 from gguf.vocab import bytes_to_unicode
 from tokenizers import Tokenizer
 
-from layaway.shared.errors import FailedPrecondition, InvalidArgument
+from layaway.shared.errors import FailedPrecondition
 from layaway.worker.backends.base import ChatHints
 from layaway.worker.models.conversion.checkpoint import NotConvertible, read_json
 from layaway.worker.models.conversion.vocabulary import (
@@ -16,6 +16,7 @@ from layaway.worker.models.conversion.vocabulary import (
     read_chat_templates,
     read_special_tokens,
 )
+from layaway.worker.tokens import check_token
 
 _BYTE_OF = {character: bytes([byte]) for byte, character in bytes_to_unicode().items()}
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
@@ -62,17 +63,13 @@ class FolderVocabulary:
         return list(encoding.ids)
 
     def piece(self, token: int) -> bytes:
-        self._check(token)
+        check_token(token, self.size)
         return self._pieces[token]
 
     def detokenize(self, tokens: Sequence[int]) -> str:
         for token in tokens:
-            self._check(token)
+            check_token(token, self.size)
         return self._tokenizer.decode(tokens, skip_special_tokens=False)
-
-    def _check(self, token: int) -> None:
-        if not 0 <= token < self.size:
-            raise InvalidArgument(f"the token id {token} is outside 0 to {self.size - 1}")
 
 
 def _pieces(document: dict[str, Any], size: int) -> list[bytes]:

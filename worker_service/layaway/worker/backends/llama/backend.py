@@ -198,7 +198,7 @@ class LlamaBackend:
             raise
 
     def _context_class(self) -> Callable[..., LlamaContext]:
-        if self._encoder:
+        if self._facts.is_encoder:
             return partial(LlamaPoolingContext, self._file)
         return partial(LlamaVisionContext, self._projector) if self._projector else LlamaContext
 
@@ -218,15 +218,11 @@ class LlamaBackend:
         return Fit(tuple(memory), measured, layers, offload.layers, split_layers)
 
     @property
-    def _encoder(self) -> bool:
-        return Capability.STREAMING not in self._facts.capabilities
-
-    @property
     def _pooling(self) -> Pooling | None:
-        return self._facts.pooling if self._encoder else None
+        return self._facts.pooling if self._facts.is_encoder else None
 
     def _window(self, weights: Weights) -> int:
-        return 0 if self._encoder else min(weights.window, self._facts.context)
+        return 0 if self._facts.is_encoder else min(weights.window, self._facts.context)
 
     def _context_params(self, weights: Weights, cells: int) -> Any:
         geometry, window = self._geometry(weights, cells), self._window(weights)
@@ -244,7 +240,7 @@ class LlamaBackend:
         checkpoints = weights.recurrent or window
         return Geometry(
             cells=cells,
-            sequences=min(_ENCODER_INPUTS, batch) if self._encoder else sequences,
+            sequences=min(_ENCODER_INPUTS, batch) if facts.is_encoder else sequences,
             batch=batch,
             outputs=outputs,
             state_format=(
@@ -253,7 +249,7 @@ class LlamaBackend:
             ),
             device_bytes=0,
             checkpoint_bytes=max(self._checkpoint_bytes(window), 1) if checkpoints else 0,
-            pools=self._encoder,
+            pools=facts.is_encoder,
         )
 
     def _describe(self, header: Weights) -> Facts:
@@ -328,7 +324,7 @@ def _capabilities(pooling: Pooling, encoder: bool, recurrent: bool) -> frozenset
 
 def _step_size(facts: Facts, settings: ModelSettings, sequences: int) -> tuple[int, int]:
     """The most tokens that a step takes, and the most rows that it returns."""
-    if Capability.STREAMING not in facts.capabilities:
+    if facts.is_encoder:
         return facts.context, facts.context
     outputs = max(min(_OUTPUTS, settings.batch), sequences)
     return max(settings.batch, outputs), outputs

@@ -9,12 +9,13 @@ from functools import cached_property
 from itertools import compress, pairwise, repeat
 from pathlib import Path
 
-from layaway.shared.errors import FailedPrecondition, InvalidArgument
+from layaway.shared.errors import FailedPrecondition
 from layaway.shared.runtime.offload import slices
 from layaway.worker.backends.base import ChatHints, InfillTokens
 from layaway.worker.backends.llama.weights import Weights
 from layaway.worker.backends.pooling import PairTokens
 from layaway.worker.libllama import lib
+from layaway.worker.tokens import check_token
 
 _NO_VOCABULARY = 0
 _SPECIAL = lib.LLAMA_TOKEN_ATTR_CONTROL | lib.LLAMA_TOKEN_ATTR_UNKNOWN
@@ -107,7 +108,7 @@ class LlamaVocabulary:
 
     def piece(self, token: int) -> bytes:
         if token not in self._pieces:
-            self._check(token)
+            check_token(token, self.size)
             size = -lib.llama_token_to_piece(self._handle, token, None, 0, 0, True)
             buffer = ctypes.create_string_buffer(size)
             lib.llama_token_to_piece(self._handle, token, buffer, size, 0, True)
@@ -117,8 +118,8 @@ class LlamaVocabulary:
     def detokenize(self, tokens: Sequence[int]) -> str:
         packed = array("i")
         for part in slices(tokens):  # A loop over each id would keep the GIL from the device.
-            self._check(min(part))
-            self._check(max(part))
+            check_token(min(part), self.size)
+            check_token(max(part), self.size)
             packed.extend(part)
         ids = (ctypes.c_int32 * len(tokens)).from_buffer(packed)
         room = -lib.llama_detokenize(self._handle, ids, len(ids), None, 0, False, True)
@@ -190,10 +191,6 @@ class LlamaVocabulary:
             if count >= 0:
                 return list(tokens[:count])
             room = -count
-
-    def _check(self, token: int) -> None:
-        if not 0 <= token < self.size:
-            raise InvalidArgument(f"token id {token} is outside the vocabulary of {self.size}")
 
     def _optional(self, token: int) -> int | None:
         return token if 0 <= token < self.size else None

@@ -1,14 +1,13 @@
 """Writes tools, calls and results as ordinary messages, where a template has no place for them."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 
-from layaway.shared.errors import InvalidArgument
+from layaway.worker.chat.conventions import parse_arguments
 from layaway.worker.chat.formats.description import CallFormat, ChatFormat
 from layaway.worker.chat.formats.known import FALLBACK_CALLS
 from layaway.worker.chat.formats.writing import Arguments, write_calls
-from layaway.worker.chat.json_text import dump_json, parse_json
+from layaway.worker.chat.json_text import dump_json
 from layaway.worker.chat.messages import Message, Role, Tool, ToolCall
 
 _FALLBACK_INSTRUCTIONS = """\
@@ -86,10 +85,8 @@ def _with_calls_as_text(form: ChatFormat, message: Message) -> Message:
 
 
 def _arguments(call: ToolCall) -> Arguments:
-    with suppress(InvalidArgument):
-        if isinstance(arguments := parse_json("arguments", call.arguments or "{}"), dict):
-            return arguments
-    return call.arguments
+    arguments = parse_arguments(call)
+    return arguments if isinstance(arguments, dict) else call.arguments
 
 
 def _instructions(form: CallFormat, tools: Sequence[Tool]) -> str:
