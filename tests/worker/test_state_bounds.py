@@ -1,6 +1,7 @@
 """What an upload may hold, what clearing guarantees, and whose files are whose."""
 
 import queue
+import signal
 import struct
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -154,6 +155,23 @@ def test_a_reply_that_outlasts_the_clearing_of_its_session_leaves_nothing(worker
     with refused("NOT_FOUND"):
         save(stub, "slow", "s")
     assert save(stub, "slow", "t")
+
+
+def test_clearing_a_model_reaches_a_reply_on_the_model_that_a_reload_replaced(tmp_path):
+    with Process(tmp_path, "worker", models={"m": scripted()}) as worker:
+        stub, fields = worker.stub, {"model": "m", "max_tokens": 20, "speculation": False}
+        with held():
+            cleared, kept = (stub.Generate(greedy(name, session=name, **fields)) for name in "st")
+            first_token(cleared), first_token(kept)
+            worker.configure(models={"m": scripted(ctx=512)})
+            worker.popen.send_signal(signal.SIGHUP)
+            wait_until(lambda: model_status(stub, "m").context == 512)
+            stub.ClearState(pb.ClearStateRequest(model="m", session="s"))
+        list(cleared), list(kept)
+        wait_until(lambda: "m is COLD" in worker.log)
+        assert save(stub, "m", "t")
+        with refused("NOT_FOUND"):
+            save(stub, "m", "s")
 
 
 def test_a_state_that_is_cleared_while_it_moves_doesnt_arrive(worker):

@@ -103,7 +103,8 @@ async def clear_state(worker: Worker, request: pb.ClearStateRequest) -> pb.Clear
     worker.transfers.withdraw(covers)
     # State moves from requests to the device to the store, so clearing in that order misses none.
     for active in worker.requests:
-        if model in (None, active.model):
+        # By name, because a model that a reload has replaced still finishes its requests.
+        if model is None or active.model.name == model.name:
             active.clear_state(covers)
     facts = await worker.residency.facts(model) if model else None
     await asyncio.wrap_future(worker.store.after_io())  # Waits for the start-up scan of the disk.
