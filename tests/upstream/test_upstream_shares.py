@@ -5,10 +5,12 @@ import threading
 from contextlib import aclosing
 
 import pytest
+from prometheus_client import REGISTRY
 
 from layaway.router.scheduling.filters import screen
 from layaway.router.scheduling.moves import _can_continue
 from layaway.router.scheduling.resumption import Resumability
+from layaway.shared.errors import Overloaded
 from layaway.shared.runtime.auth import Caller, current_caller
 from layaway.shared.settings import Settings
 from layaway.worker.upstream import adapter as adapters
@@ -56,6 +58,20 @@ async def test_a_request_is_reported_with_its_share_without_waiting_for_a_heartb
         async with adapter.admit(adapter.catalogue.replica("m"), "", 10):
             (work,) = (await anext(statuses)).models[0].work
     assert work.running and work.share == "ann"
+
+
+async def test_a_request_beyond_max_waiting_is_refused_and_counted():
+    with StandIn(models=["full"]) as stand_in:
+        adapter = adapters.Adapter(Settings(upstream=[{"url": stand_in.url}], max_waiting=1))
+        await adapter.catalogue.check()
+        adapter.catalogue.connection.close()
+    current_caller.set(Caller())
+    replica = adapter.catalogue.replica("full")
+    async with adapter.admit(replica, "", 10):
+        with pytest.raises(Overloaded, match="max_waiting"):
+            await adapter.admit(replica, "", 10).__aenter__()
+    labels = {"model": "full", "outcome": "resource_exhausted"}
+    assert REGISTRY.get_sample_value("layaway_worker_requests_total", labels) == 1
 
 
 @pytest.fixture(scope="module")

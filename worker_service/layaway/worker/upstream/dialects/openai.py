@@ -92,9 +92,9 @@ class OpenAiDialect(Dialect):
             body["chat_template_kwargs"] = options.template_kwargs
         if options.continue_final_message:
             body |= {"continue_final_message": True, "add_generation_prompt": False}
-        return body | (
-            self._logprobs(reply.sampling.top_logprobs) if reply.sampling.wants_logprobs else {}
-        )
+        if reply.sampling.wants_logprobs:
+            body |= self._logprobs(reply.sampling.top_logprobs)
+        return body
 
     def _logprobs(self, alternatives: int) -> Json:
         return {"logprobs": True, "top_logprobs": alternatives}
