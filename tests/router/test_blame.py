@@ -10,12 +10,12 @@ import pytest
 from layaway.router.fleet.link import ROUTER
 from layaway.router.fleet.load_failures import LoadFailures
 from layaway.router.fleet.stalls import StallDetector
-from layaway.router.kv import sessions
+from layaway.router.kv import drain, sessions
 from layaway.router.scheduling.cost_model import PlannedTransfer
 from layaway.router.server import Router
 from layaway.shared.errors import Unavailable
 from layaway.shared.settings import Settings
-from layaway.v1 import generation_pb2, worker_pb2_grpc
+from layaway.v1 import generation_pb2, router_pb2, worker_pb2_grpc
 from layaway.v1 import worker_pb2 as pb
 from tests.support.routing import request, view
 
@@ -169,6 +169,21 @@ async def test_a_second_address_of_a_worker_is_never_taken_for_one_that_is_cut_o
     async with router_of(fake, fake) as (router, _):
         for _ in range(10):
             assert (await clear(router)).cleared == 1
+
+
+async def test_a_drain_passes_over_a_worker_that_can_hold_no_state(monkeypatch):
+    targets = []
+
+    async def transfer(model, conversation, source, target, cause):
+        targets.append(target.address)
+
+    monkeypatch.setattr(drain, "transfer", transfer)
+    ours = {"fingerprint": "f", "capabilities": [pb.CAPABILITY_KV_CACHE]}
+    leaving = FakeWorker("leaving", model(conversations=[pb.Conversation(id=1)], **ours))
+    upstream = FakeWorker("upstream", model(state=ACTIVE, capabilities=[pb.CAPABILITY_STREAMING]))
+    async with router_of(leaving, upstream, FakeWorker("b", model(**ours))) as (router, addresses):
+        await router.gateway.operations.drain(router_pb2.DrainRequest(worker="leaving"), ROUTER)
+    assert targets == [addresses[2]]
 
 
 async def clear(router):

@@ -99,6 +99,7 @@ class Drainer:
             worker
             for worker in self._fleet.offering(model.name)
             if not worker.view.unavailable
+            and worker.view.replicas[model.name].saves_state
             and worker.view.replicas[model.name].fingerprint in ("", model.fingerprint)
         ]
         if any(self._holds(worker, model.name, conversation) for worker in targets):
