@@ -4,6 +4,7 @@ import asyncio
 import re
 import socket
 import ssl
+import struct
 from contextlib import aclosing, asynccontextmanager, closing, suppress
 from types import SimpleNamespace
 
@@ -135,6 +136,25 @@ async def test_a_broken_answer_is_named(monkeypatch, answer, words):
     async with answering(*answer) as (connection, _):
         with pytest.raises(Unavailable, match=words):
             await events(connection)
+
+
+async def test_a_reset_does_not_end_a_body_that_has_no_length():
+    writers = []
+
+    async def serve(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(OK + b"\r\nhalf")
+        writers.append(writer)
+
+    async with await asyncio.start_server(serve, "127.0.0.1", 0) as server:
+        url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/"
+        async with http_client.HttpClient(url).request(url) as response:
+            assert await anext(response) == b"half"
+            reset_on_close = socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0)
+            writers[0].get_extra_info("socket").setsockopt(*reset_on_close)
+            writers[0].transport.abort()
+            with pytest.raises(http_client.HttpError, match="reset"):
+                await anext(response)
 
 
 async def test_a_server_on_ipv6_is_reached():

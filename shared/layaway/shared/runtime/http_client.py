@@ -65,10 +65,10 @@ class Response:
             self._fail(f"its headers have over {_HEADER_BYTES} bytes")
 
     def feed_close(self, error: Exception | None) -> None:
-        if self.status and self.headers.keys().isdisjoint(
-            (b"content-length", b"transfer-encoding")
-        ):
-            self._parts.put_nowait(None)  # Such a body ends with its connection.
+        """A body with no length ends when its connection is closed, but not when it is reset."""
+        has_length = b"content-length" in self.headers or b"transfer-encoding" in self.headers
+        if self.status and not (has_length or error):
+            self._parts.put_nowait(None)
         else:
             self._fail(str(error or "the connection was closed"))
 
