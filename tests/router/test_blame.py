@@ -186,6 +186,12 @@ async def test_a_drain_passes_over_a_worker_that_can_hold_no_state(monkeypatch):
     assert targets == [addresses[2]]
 
 
+async def test_the_status_cuts_a_workers_long_account_of_its_outage():
+    async with router_of(FakeWorker("a", model(), outage="x" * 100_000)) as (router, _):
+        (worker,) = (await router.gateway.status(router_pb2.GetStatusRequest(), ROUTER)).workers
+    assert worker.last_error == worker.outages[0].cause == "x" * 500
+
+
 async def clear(router):
     request = generation_pb2.ClearStateRequest(model="m", session="s")
     return await router.gateway.sessions.clear(request, ROUTER)

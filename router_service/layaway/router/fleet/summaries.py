@@ -6,6 +6,7 @@ from copy import deepcopy
 from layaway.router.fleet.local import LocalWorker
 from layaway.router.fleet.remote import RemoteWorker
 from layaway.router.fleet.worker import WorkerHandle
+from layaway.shared import limits
 from layaway.v1 import router_pb2, worker_pb2
 
 
@@ -39,7 +40,7 @@ def worker_summary(worker: WorkerHandle) -> router_pb2.WorkerSummary:
         models=[model_status(worker, model) for model in status.models],
         local=isinstance(worker, LocalWorker),
         address=worker.address if isinstance(worker, RemoteWorker) else address,
-        last_error=worker.last_error,
+        last_error=worker.last_error[: limits.STATUS_ERROR_CHARACTERS],
         restarts=worker.restarts,
         outages=worker.outages,
         drained=worker.drained,

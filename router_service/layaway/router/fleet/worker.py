@@ -17,6 +17,7 @@ from layaway.router.fleet.load_failures import LoadFailures
 from layaway.router.fleet.stalls import Stall, StallDetector
 from layaway.router.fleet.statuses import update_view
 from layaway.router.scheduling.view import WorkerView
+from layaway.shared import limits
 from layaway.shared.errors import DeadlineExceeded, LayawayError
 from layaway.v1 import worker_pb2
 from layaway.v1.router_pb2 import WorkerOutage
@@ -249,6 +250,7 @@ class WorkerHandle(ABC):
         self.disconnect(link, reason)
 
     def _note_outage(self, cause: str) -> None:
+        cause = cause[: limits.STATUS_ERROR_CHARACTERS]
         self.outages.appendleft(WorkerOutage(unix_seconds=time(), cause=cause))
 
     def _unreachable(self, reason: str) -> None:

@@ -3,6 +3,7 @@
 from time import monotonic, time
 from typing import TypeAlias
 
+from layaway.shared import limits
 from layaway.shared.errors import (
     Aborted,
     ModelNotFound,
@@ -28,7 +29,6 @@ MOVE = router_pb2.REQUEST_STAGE_MOVE
 FAILOVER = router_pb2.REQUEST_STAGE_FAILOVER
 
 _MAX_SPANS = 64
-_ERROR_CHARACTERS = 500
 
 
 class Timeline:
@@ -71,7 +71,7 @@ class Timeline:
         self._extend_last_span()
         self._record.outcome = outcome_of(error)
         if _quotes_no_prompt(error):
-            self._record.error = str(error)[:_ERROR_CHARACTERS]
+            self._record.error = str(error)[: limits.STATUS_ERROR_CHARACTERS]
 
     def read(self) -> router_pb2.RequestTimeline:
         if not self._record.outcome:
