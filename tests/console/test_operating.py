@@ -176,7 +176,7 @@ def test_a_machine_is_invited_joins_and_is_revoked(page, tmp_path):
 
 def test_an_upstream_is_shown_as_one_with_its_outages(page, server):
     worker = card(page, "Workers", "gpu-box")
-    expect(worker).to_contain_text("upstream · vLLM")
+    expect(worker.get_by_text("upstream · vLLM", exact=True)).to_be_visible()
     expect(worker.locator(".replica b")).to_have_text(MARKUP)
     expect(worker).not_to_contain_text("Memory")
     expect(worker.get_by_role("button")).to_have_text(["Drain"])

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from copy import deepcopy
 
-from layaway.router.fleet.local import LocalWorker
 from layaway.router.fleet.remote import RemoteWorker
 from layaway.router.fleet.worker import WorkerHandle
 from layaway.shared import limits
@@ -38,7 +37,7 @@ def worker_summary(worker: WorkerHandle) -> router_pb2.WorkerSummary:
         in_flight=len(worker.view.requests),
         health=router_pb2.WorkerHealth.Value(f"WORKER_HEALTH_{worker.health.name}"),
         models=[model_status(worker, model) for model in status.models],
-        local=isinstance(worker, LocalWorker),
+        local=not isinstance(worker, RemoteWorker),
         address=worker.address if isinstance(worker, RemoteWorker) else address,
         last_error=worker.last_error[: limits.STATUS_ERROR_CHARACTERS],
         restarts=worker.restarts,

@@ -40,7 +40,7 @@ function workerView(worker, status) {
 
 function originInWords(worker) {
   const { name, device, description, local, address } = worker;
-  if (isUpstream(worker)) return joined("upstream", description, `adapter at ${address}`);
+  if (isUpstream(worker)) return joined("upstream", description, !local && `adapter at ${address}`);
   return joined(device !== name && device, description, !local && address !== name && address);
 }
 
