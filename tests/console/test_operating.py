@@ -98,6 +98,18 @@ def test_a_worker_is_drained_and_resumed(page, server):
     expect(page.locator("#summary")).to_contain_text("2/2 available")
 
 
+def test_long_commands_leave_connections_for_the_status_and_the_chat(visit, server, operator):
+    operator.unload("toy", worker="cpu")
+    page, held = visit(server, "operator"), []
+    page.route("**/console/*", lambda route: held.append(route))
+    view = open_view(page, "Workers")
+    for name in ("Drain cpu", "Drain gpu-box", "Load toy on cpu", "Load broken on cpu"):
+        press(view, name)
+    press(view, "Invite a machine")
+    expect(notice(page)).to_contain_text("Invite: 4 commands are under way")
+    assert not any(route.request.url.endswith("Invite") for route in held)
+
+
 def test_a_restart_is_shown_with_its_cause(page, server, operator):
     operator.activate("toy", worker="cpu")
     before = operator.status().workers[0]

@@ -6,6 +6,8 @@ import { topic } from "../topic.js";
 
 const SUCCESS_SHOWN_MS = 8000;
 const MAX_NOTICES = 3;
+/** A browser opens six connections to a server, and the status and the chat need one each. */
+const MAX_COMMANDS = 4;
 
 const changes = topic();
 /** The commands under way, by name. Each has its `cancellation`, and may have `progress`. */
@@ -28,6 +30,12 @@ onSignOut(() => {
  */
 export async function command(name, work) {
   if (pending.has(name)) return;
+  const running = [...pending.values()].filter(({ cancellation }) => !cancellation.signal.aborted);
+  if (running.length >= MAX_COMMANDS) {
+    announce({ words: `${name}: ${MAX_COMMANDS} commands are under way. Try again when one has ended.`, failed: true });
+    changes.publish();
+    return;
+  }
   const state = { cancellation: new AbortController() };
   const { signal } = state.cancellation;
   const post = (rpc, body) => call(`console/${rpc}`, { body, signal });

@@ -54,11 +54,13 @@ function outagesView([latest, ...earlier]) {
 }
 
 function drainButton({ name: worker, drained }) {
-  return commandButton(drained ? "Resume" : "Drain", worker, (name, label) => command(name, async ({ post }) => {
+  return commandButton(drained ? "Resume" : "Drain", worker, (name, label) => {
     const undo = label === "Resume";
     if (undo) pendingCommand(`Drain ${worker}`)?.cancellation.abort();
-    const { moved_conversations: moved } = await (await post("Drain", { worker, undo })).json();
-    if (undo) return `Resumed ${worker}.`;
-    return `Drained ${worker}.${moved ? ` ${plural(moved, "conversation")} went to other workers.` : ""}`;
-  }));
+    command(name, async ({ post }) => {
+      const { moved_conversations: moved } = await (await post("Drain", { worker, undo })).json();
+      if (undo) return `Resumed ${worker}.`;
+      return `Drained ${worker}.${moved ? ` ${plural(moved, "conversation")} went to other workers.` : ""}`;
+    });
+  });
 }
