@@ -1,19 +1,8 @@
 """The router's metrics. Every label's values come from the operator's configuration."""
 
-import asyncio
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from prometheus_client import Counter, Gauge, Histogram
 
-from prometheus_client import REGISTRY, Counter, Gauge, Histogram, Metric, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
-from prometheus_client.parser import text_string_to_metric_families
-from prometheus_client.registry import Collector
-
-from layaway.shared.runtime.http_client import HttpClient, HttpError
 from layaway.shared.runtime.service import SECONDS_BUCKETS
-from layaway.v1.router_pb2 import KeyUsage
-
-_SCRAPE_TIMEOUT = 2
 
 
 def _seconds(name: str, description: str, *labels: str) -> Histogram:
@@ -67,67 +56,3 @@ for _series, _values in (
 ):
     for _value in _values:
         _series.labels(_value)
-
-
-def key_families(keys: Sequence[KeyUsage]) -> list[Metric]:
-    """The series for each key. They are made for each scrape, so a removed key leaves none."""
-    name = "layaway_router_key_"
-    requests = CounterMetricFamily(f"{name}requests", "Requests that have ended.", labels=["key"])
-    refused = CounterMetricFamily(f"{name}refusals", "Requests refused with 429.", labels=["key"])
-    pauses = CounterMetricFamily(f"{name}pauses", "Replies paused for others.", labels=["key"])
-    tokens = CounterMetricFamily(
-        f"{name}tokens", "Tokens: prompt, reused or completion.", labels=["key", "kind"]
-    )
-    unfinished = GaugeMetricFamily(
-        f"{name}unfinished_requests", "Requests running or waiting.", labels=["key", "state"]
-    )
-    for key in keys:
-        requests.add_metric([key.name], key.requests)
-        refused.add_metric([key.name], key.refused)
-        pauses.add_metric([key.name], key.pauses)
-        for kind in ("prompt", "reused", "completion"):
-            tokens.add_metric([key.name, kind], getattr(key, f"{kind}_tokens"))
-        for state in ("running", "waiting"):
-            unfinished.add_metric([key.name, state], getattr(key, state))
-    return [requests, refused, pauses, tokens, unfinished] if keys else []
-
-
-async def exposition(children: Mapping[str, str], keys: Sequence[KeyUsage] = ()) -> bytes:
-    """Ours, and those at the children's URLs with each one's name as the label `child`."""
-    merged = _Merged()
-    merged.add([*REGISTRY.collect(), *key_families(keys)], {})
-    if not children:
-        return generate_latest(merged)
-    scraped = await asyncio.gather(*map(_scrape, children.values()))
-    for child, families in zip(children, scraped, strict=True):
-        merged.add(families, {"child": child})
-    return generate_latest(merged)
-
-
-class _Merged(Collector):
-    """The text format wants all of a family's samples together."""
-
-    def __init__(self) -> None:
-        self._families: dict[str, Metric] = {}
-
-    def add(self, families: Iterable[Metric], labels: dict[str, str]) -> None:
-        for family in families:
-            empty = Metric(family.name, family.documentation, family.type)
-            self._families.setdefault(family.name, empty).samples.extend(
-                sample._replace(labels=sample.labels | labels) for sample in family.samples
-            )
-
-    def collect(self) -> Iterable[Metric]:
-        return self._families.values()
-
-
-async def _scrape(url: str) -> Iterable[Metric]:
-    with suppress(HttpError, TimeoutError):
-        async with (
-            asyncio.timeout(_SCRAPE_TIMEOUT),
-            HttpClient(url).request(url, keep_alive=False) as response,
-        ):
-            body = b"".join([part async for part in response])
-        if response.status == 200:
-            return list(text_string_to_metric_families(body.decode()))
-    return ()

@@ -1,8 +1,6 @@
 """Puts a router together and runs it."""
 
-import asyncio
 import logging
-from collections import Counter
 from collections.abc import Collection, Sequence
 from copy import copy
 from functools import partial
@@ -15,29 +13,27 @@ from starlette.types import ASGIApp
 
 from layaway.router import metrics
 from layaway.router.api import http_app
+from layaway.router.api.exposition import exposition, update_gauges
 from layaway.router.api.grpc import RouterServicer
-from layaway.router.fleet.backoff import Backoff
 from layaway.router.fleet.catalog import Catalog
 from layaway.router.fleet.devices import LocalDevice
 from layaway.router.fleet.discovery import Resolver, system_resolver
-from layaway.router.fleet.link import ROUTER
-from layaway.router.fleet.local import LocalWorker
 from layaway.router.fleet.registry import Fleet
 from layaway.router.fleet.scorer import LocalScorer, RemoteScorer, ScorerHandle
 from layaway.router.fleet.scorer_client import ScorerClient
 from layaway.router.fleet.settings_checks import check_devices_run, check_router, check_serve
 from layaway.router.fleet.spawning import SpareProcess
 from layaway.router.fleet.supervisor import Supervisor
-from layaway.router.fleet.worker import Health
 from layaway.router.joining.membership import Membership
 from layaway.router.joining.roster import Roster
 from layaway.router.kv.prefix_index import PrefixIndex
 from layaway.router.requests.administration import Administration
 from layaway.router.requests.gateway import Gateway
 from layaway.router.requests.interruptions import let_replies_resume
+from layaway.router.requests.preloading import activate_all, load_any
 from layaway.router.scheduling.policies import policy_named
 from layaway.router.scheduling.scheduler import Scheduler
-from layaway.shared.errors import ConfigurationError, FailedPrecondition, LayawayError
+from layaway.shared.errors import FailedPrecondition
 from layaway.shared.runtime import server
 from layaway.shared.runtime.auth import Caller, PublicGate
 from layaway.shared.runtime.reloading import Reloaded
@@ -147,9 +143,9 @@ class Router(Service):
         if self._membership:
             await self._membership.start()
         if settings.preload:
-            await asyncio.gather(*map(self._preload, self._fleet.local))
+            await activate_all(self.gateway.operations, self._fleet.local)
         elif self.why_unready:
-            await self._wait_for_a_model()
+            await load_any(self.gateway.operations, self._fleet.local, self._stay_unready)
         self.why_unready = ""
 
     async def reconfigure(self, settings: Settings) -> Collection[str]:
@@ -159,11 +155,8 @@ class Router(Service):
         pinned = settings.model_copy(update={"service_key": key}) if key else settings
         await self._catalog.reconfigure(pinned)
         chosen = settings.service_key or settings.operator_key
-        return (
-            ()
-            if not key or key in ([chosen] if chosen else settings.user_keys)
-            else ["service_key"]
-        )
+        wanted = [chosen] if chosen else settings.user_keys
+        return ["service_key"] if key and key not in wanted else []
 
     async def close(self) -> None:
         if self._membership:
@@ -173,18 +166,12 @@ class Router(Service):
             await self._scorer.close()
 
     async def metrics(self) -> bytes:
-        metrics.IN_FLIGHT.set(self._scheduler.in_flight)
-        metrics.WAITING.clear()
-        metrics.MISMATCHED.clear()
-        for model in {model for view in self._fleet.views for model in view.replicas}:
-            metrics.WAITING.labels(model).set(self._scheduler.waiting_for(model))
-            replicas = (worker.view.stats[model] for worker in self._fleet.offering(model))
-            metrics.MISMATCHED.labels(model).set(sum(bool(each.mismatch) for each in replicas))
-        counts = Counter(worker.health for worker in self._fleet.workers)
-        for health in Health:
-            metrics.WORKERS.labels(health.value).set(counts[health])
+        update_gauges(self._fleet, self._scheduler)
         by_key = self.gateway.accounts.seen_by(Caller()) if self._settings.metrics_by_key else []
-        return await metrics.exposition(self._supervisor.metrics_urls, by_key)
+        return await exposition(self._supervisor.metrics_urls, by_key)
+
+    def _stay_unready(self, why: str) -> None:
+        self.why_unready = why
 
     def _check(self, settings: Settings) -> None:
         if self._local is None:
@@ -198,10 +185,8 @@ class Router(Service):
     def _check_change(self, settings: Settings) -> None:
         self._check(settings)
         copy(self.gate).replace_keys(settings)  # A trial, since it may refuse them.
-        if self._local is not None and not self._local and settings.models:
-            raise ConfigurationError("models need a restart: the server started with none")
-        idle = {each.name for each in self._local or ()} - {each.name for each in self._fleet.local}
-        check_devices_run(settings, idle, [each.name for each in self._fleet.local])
+        if self._local is not None:
+            check_devices_run(settings, self._local, [each.name for each in self._fleet.local])
 
     async def _apply(self, settings: Settings) -> None:
         self.gate.replace_keys(settings)
@@ -218,21 +203,3 @@ class Router(Service):
         if self.reloader is None:
             raise FailedPrecondition("this router wasn't started from a configuration")
         return await self.reloader.reload()
-
-    async def _wait_for_a_model(self) -> None:
-        backoff = Backoff(first=1, longest=60)
-        while True:
-            for worker in self._fleet.local:
-                for model in list(worker.view.replicas):
-                    request = router_pb2.WorkerModelRequest(worker=worker.name, model=model)
-                    try:
-                        await self.gateway.operations.transition("Load", request, ROUTER)
-                        return
-                    except LayawayError as error:
-                        self.why_unready = f"no model can be loaded: {error}"
-            await asyncio.sleep(backoff.fail())
-
-    async def _preload(self, worker: LocalWorker) -> None:
-        for model in list(worker.view.replicas):
-            request = router_pb2.WorkerModelRequest(worker=worker.name, model=model)
-            await self.gateway.operations.transition("Activate", request, ROUTER)

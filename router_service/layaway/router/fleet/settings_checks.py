@@ -45,8 +45,13 @@ def check_serve(
             _check_device_names(settings, devices)
 
 
-def check_devices_run(settings: Settings, idle: Collection[str], working: Collection[str]) -> None:
+def check_devices_run(
+    settings: Settings, devices: Sequence[LocalDevice], working: Collection[str]
+) -> None:
     """A device that had no model at the start has no worker, and no share of the cores."""
+    if settings.models and not devices:
+        raise ConfigurationError("models need a restart: the server started with none")
+    idle = [each.name for each in devices if each.name not in working]
     for name, model in settings.models.items():
         if any(map(model.runs_on, idle)) and not any(map(model.runs_on, working)):
             raise ConfigurationError(
