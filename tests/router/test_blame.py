@@ -10,7 +10,7 @@ import pytest
 from layaway.router.fleet.link import ROUTER
 from layaway.router.fleet.load_failures import LoadFailures
 from layaway.router.fleet.stalls import StallDetector
-from layaway.router.kv import drain, sessions
+from layaway.router.kv import drain, planned
 from layaway.router.scheduling.cost_model import PlannedTransfer
 from layaway.router.server import Router
 from layaway.shared.errors import Unavailable
@@ -119,12 +119,12 @@ async def test_a_worker_that_waits_for_a_slow_transfer_has_not_stalled(monkeypat
     async def slow_transfer(*_):
         during.append(stalls_in(100))
 
-    monkeypatch.setattr(sessions, "transfer", slow_transfer)
+    monkeypatch.setattr(planned, "transfer", slow_transfer)
     async with router_of(FakeWorker("source", model())) as (router, _):
         plan = PlannedTransfer(router._fleet.named("source").view, 1, 10**9, 500)
         chosen = SimpleNamespace(transfer=plan, worker=plan.source, start=0, wait=0, prefill=100)
         sent.placement = SimpleNamespace(chosen=chosen)
-        await router.gateway.sessions.prefetch(sent, None)
+        await planned.prefetch(router._fleet, sent, None)
     assert during == [False]
     assert stalls_in(14)
 

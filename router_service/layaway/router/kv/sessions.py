@@ -1,25 +1,20 @@
 """Conversations across the fleet: following each from worker to worker, saving and clearing it."""
 
 import asyncio
-import logging
 from collections.abc import AsyncGenerator
 from contextlib import suppress
 from copy import deepcopy
 
 from cachetools import LRUCache
 
-from layaway.router.fleet.link import Link
 from layaway.router.fleet.local import LocalWorker
 from layaway.router.fleet.registry import Fleet
 from layaway.router.fleet.remote import RemoteWorker
 from layaway.router.fleet.worker import WorkerHandle
 from layaway.router.kv.prefix_index import PrefixIndex
-from layaway.router.kv.transfer import TransferMeter, transfer
-from layaway.router.scheduling.cost_model import PlannedTransfer
 from layaway.router.scheduling.filters import check_possible
 from layaway.router.scheduling.request import Request
 from layaway.router.scheduling.scheduler import Scheduler
-from layaway.router.scheduling.view import WorkerView
 from layaway.shared import limits
 from layaway.shared.errors import (
     FailedPrecondition,
@@ -35,12 +30,7 @@ from layaway.shared.runtime.auth import Caller
 from layaway.shared.text import join_names
 from layaway.v1 import generation_pb2 as pb
 
-log = logging.getLogger(__name__)
-
 _REMEMBERED_SESSIONS = 16384
-# A transfer is given up after these seconds, plus this many times what was predicted.
-_TRANSFER_TIMEOUT = 2.0
-_TRANSFER_PATIENCE = 5
 
 
 class Sessions:
@@ -53,45 +43,6 @@ class Sessions:
         self._on_disk = on_disk
         self._latest_worker = LRUCache[tuple[str, int], str](_REMEMBERED_SESSIONS)
         """The name of the worker that had each session's latest turn, by model and session."""
-
-    async def prefetch(self, request: Request, target: Link) -> None:
-        """Makes the KV transfer that placement counted on. If it fails, the prompt is computed."""
-        assert request.placement
-        estimate = request.placement.chosen
-        if not (plan := estimate.transfer):
-            return
-        predicted = estimate.start + estimate.wait + estimate.prefill
-        request.awaits_transfer = True
-        try:
-            await self.copy(request, plan, estimate.worker, target, predicted, "faster")
-        except (LayawayError, TimeoutError) as error:
-            log.info("can't move a conversation from %s: %r", plan.source.name, error)
-        finally:
-            request.awaits_transfer = False
-
-    async def copy(
-        self,
-        request: Request,
-        plan: PlannedTransfer,
-        target: WorkerView,
-        link: Link,
-        predicted_seconds: float,
-        cause: str,
-    ) -> None:
-        """Makes a planned transfer, and measures the bandwidth. It may raise TimeoutError too."""
-        meter = TransferMeter(plan)
-        if (source := self._fleet.handle(plan.source).link) is None:
-            raise Unavailable(f"worker {plan.source.name} is down")
-        try:
-            async with asyncio.timeout(_TRANSFER_TIMEOUT + _TRANSFER_PATIENCE * predicted_seconds):
-                conversation = plan.conversation_id
-                await transfer(request.model, conversation, source, link, cause, meter, request.id)
-        except TimeoutError:
-            meter.measure()
-            raise
-        finally:
-            if meter.bytes_per_second:
-                target.bandwidth_from[plan.source.name] = meter.bytes_per_second
 
     def record_turn(self, model: str, session: str, worker: WorkerHandle, caller: Caller) -> None:
         """Drops the session's older turns on other workers, so that no router saves a stale one."""

@@ -17,7 +17,8 @@ from layaway.router.fleet.worker import WorkerHandle
 from layaway.router.kv.prefix_index import CachedConversation
 from layaway.router.requests import timeline
 from layaway.router.requests.client_request import ClientRequest
-from layaway.router.requests.history import History, describe_placement
+from layaway.router.requests.history import History
+from layaway.router.requests.placements import describe_placement
 from layaway.router.requests.traffic import Traffic
 from layaway.router.requests.written import WrittenReply
 from layaway.router.scheduling.cost_model import CacheHit, Placement

@@ -1,4 +1,4 @@
-"""Placements as callers see them, and the latest placements, timelines and traffic."""
+"""The latest placements, timelines and traffic."""
 
 import time
 from collections import deque
@@ -9,11 +9,9 @@ from typing import TypeVar
 from layaway.router.requests.timeline import Timeline, has_failed
 from layaway.router.requests.timeline_search import search, was_interrupted
 from layaway.router.requests.traffic import Traffic
-from layaway.router.scheduling.cost_model import Estimate, Placement
 from layaway.shared.runtime.auth import Caller
 from layaway.v1 import route_pb2, router_pb2
 
-_MAX_CANDIDATES = 16
 _SHOWN = 50
 # More are kept than shown, so that a busy key doesn't crowd out a quiet one's.
 _KEPT = 512
@@ -66,35 +64,3 @@ class History:
 
 def _visible(entries: Iterable[tuple[str, _Kept]], caller: Caller) -> Iterator[_Kept]:
     return (entry for tenant, entry in entries if caller.operator or tenant == caller.tenant)
-
-
-def describe_placement(placement: Placement) -> route_pb2.Route:
-    chosen = placement.chosen
-    rest = sorted((each for each in placement.options if each is not chosen), key=lambda e: e.cost)
-    route = route_pb2.Route(
-        worker=chosen.worker.name,
-        device=chosen.worker.device,
-        policy=placement.policy,
-        candidates=map(_candidate, [chosen, *rest[: _MAX_CANDIDATES - 1]]),
-        moved_from=chosen.transfer.source.name if chosen.transfer else "",
-    )
-    room = _MAX_CANDIDATES - len(route.candidates)
-    for worker, why in islice(placement.excluded.items(), room):
-        route.candidates.add(worker=worker.name, device=worker.device, excluded=why)
-    return route
-
-
-def _candidate(estimate: Estimate) -> route_pb2.Candidate:
-    return route_pb2.Candidate(
-        worker=estimate.worker.name,
-        device=estimate.worker.device,
-        in_flight=estimate.in_flight,
-        measured=estimate.measured,
-        cached_tokens=estimate.cached_tokens,
-        finish_seconds=estimate.finish,
-        start_seconds=estimate.start,
-        wait_seconds=estimate.wait,
-        prefill_seconds=estimate.prefill,
-        decode_seconds=estimate.decode,
-        delay_seconds=estimate.delay,
-    )

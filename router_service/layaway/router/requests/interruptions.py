@@ -10,7 +10,7 @@ from time import monotonic
 from layaway.router.fleet.link import Link
 from layaway.router.fleet.registry import Fleet
 from layaway.router.fleet.worker import WorkerHandle
-from layaway.router.kv.sessions import Sessions
+from layaway.router.kv.planned import copy_as_planned
 from layaway.router.requests import timeline
 from layaway.router.requests.client_request import AnyRequest
 from layaway.router.scheduling.cost_model import PlannedTransfer, transfer_seconds
@@ -42,10 +42,9 @@ async def let_replies_resume(scheduler: Scheduler, models: Collection[str], seco
 
 
 class Interruptions:
-    def __init__(self, fleet: Fleet, scheduler: Scheduler, sessions: Sessions) -> None:
+    def __init__(self, fleet: Fleet, scheduler: Scheduler) -> None:
         self._fleet = fleet
         self._scheduler = scheduler
-        self._sessions = sessions
         self._mover = Mover(fleet.views, monotonic, Random())
         self._reviewing = False
         self._fingerprints: dict[Request, str] = {}
@@ -142,7 +141,7 @@ class Interruptions:
         # The copy is given up if the reply would end before it.
         plan = PlannedTransfer(here.worker, snapshot.id, snapshot.bytes, here.finish)
         predicted = there.finish + transfer_seconds(here.worker, there.worker, snapshot.bytes)
-        await self._sessions.copy(request, plan, there.worker, target, predicted, "move")
+        await copy_as_planned(self._fleet, request, plan, there.worker, target, predicted, "move")
 
     def _confirm(self, request: AnyRequest, copied: bool) -> None:
         if not self._mover.confirm(request, copied):

@@ -10,6 +10,7 @@ from layaway.router import metrics
 from layaway.router.fleet.link import Link
 from layaway.router.fleet.registry import Fleet
 from layaway.router.fleet.worker import Loss, WorkerHandle
+from layaway.router.kv.planned import prefetch
 from layaway.router.kv.prefix_index import PrefixIndex
 from layaway.router.kv.sessions import Sessions
 from layaway.router.requests import timeline
@@ -65,7 +66,7 @@ class RequestLoop:
         self._index = index
         self._sessions = sessions
         self._accounts = accounts
-        self._interruptions = Interruptions(fleet, scheduler, sessions)
+        self._interruptions = Interruptions(fleet, scheduler)
         self._worker_wait = worker_wait
         fleet.subscribe(_note_activations)
 
@@ -101,7 +102,7 @@ class RequestLoop:
         assert request.placement
         if request.placement.chosen.transfer:
             request.timeline.enter(timeline.TRANSFER, worker.name)
-            await self._sessions.prefetch(request, link)
+            await prefetch(self._fleet, request, link)
         request.timeline.enter(_first_stage(request, worker), worker.name)
         with self._interruptions.allowed(request, link):
             return await request.send(worker, link)
