@@ -1,17 +1,16 @@
 """The operator's controls. Each is the RPC of its name, with JSON for its messages."""
 
-from collections.abc import AsyncIterator
 from contextlib import aclosing
 from functools import partial
 
 from pydantic import Field
-from starlette.responses import Response, StreamingResponse
+from starlette.responses import Response
 from starlette.types import ASGIApp
 
 from layaway.router.api.http.bodies import Body, Count
-from layaway.router.api.http.errors import public_error
+from layaway.router.api.http.progress import progress_response
 from layaway.router.api.http.protocol import Call, Handler, json_response
-from layaway.router.api.http.streams import SSE, sse_event
+from layaway.router.api.http.streams import SSE, SSE_DONE, sse_event
 from layaway.router.api.shapes.errors import error_object
 from layaway.router.requests.administration import authorize
 from layaway.router.requests.operations import Transition
@@ -64,7 +63,7 @@ async def add_model(call: Call) -> Response:
     request = pb.AddModelRequest(**dict(await NewModelBody.load(call.body)))
     progress = call.gateway.administration.add_model(request, call.caller)
     steps = await call.resources.enter_async_context(aclosing(progress))
-    return StreamingResponse(_events(steps), headers={"x-accel-buffering": "no"}, media_type=SSE)
+    return progress_response(steps, SSE, _event, lambda error: sse_event(error_object(error)))
 
 
 async def remove_model(call: Call) -> Response:
@@ -83,13 +82,8 @@ async def revoke(call: Call) -> Response:
     return json_response(to_plain(await call.gateway.administration.revoke(request, call.caller)))
 
 
-async def _events(steps: AsyncIterator[pb.ModelProgress]) -> AsyncIterator[bytes]:
-    try:
-        async for step in steps:
-            yield sse_event(to_plain(step))
-        yield b"data: [DONE]\n\n"
-    except Exception as error:
-        yield sse_event(error_object(public_error(error)))
+def _event(step: pb.ModelProgress) -> bytes:
+    return sse_event(to_plain(step)) + (SSE_DONE if step.done else b"")
 
 
 async def _authorized(rpc: str, handler: Handler, call: Call) -> ASGIApp:

@@ -9,7 +9,7 @@ from layaway.shared import limits
 from layaway.shared.replies import add_event
 from layaway.v1 import generation_pb2 as pb
 
-Events = AsyncGenerator[tuple[int, pb.GenerateResponse], None]
+IndexedEvents = AsyncGenerator[tuple[int, pb.GenerateResponse], None]
 """Each with the index of its request."""
 
 _SESSION_HEADERS = (
@@ -26,7 +26,7 @@ async def collect(call: Call, *requests: pb.GenerateRequest) -> list[pb.Generate
     return replies
 
 
-def generate(call: Call, requests: Sequence[pb.GenerateRequest]) -> Events:
+def generate(call: Call, requests: Sequence[pb.GenerateRequest]) -> IndexedEvents:
     for request in requests:
         request.prompt_cache_key = _prompt_cache_key(call, request)
     events = _one(call, 0, requests[0]) if len(requests) == 1 else _several(call, requests)
@@ -44,13 +44,13 @@ def _prompt_cache_key(call: Call, request: pb.GenerateRequest) -> str:
     return next(filter(None, keys), "")[: limits.NAME_CHARACTERS]
 
 
-async def _one(call: Call, index: int, request: pb.GenerateRequest) -> Events:
+async def _one(call: Call, index: int, request: pb.GenerateRequest) -> IndexedEvents:
     async with aclosing(call.gateway.generate(request, call.caller)) as events:
         async for event in events:
             yield index, event
 
 
-async def _several(call: Call, requests: Sequence[pb.GenerateRequest]) -> Events:
+async def _several(call: Call, requests: Sequence[pb.GenerateRequest]) -> IndexedEvents:
     """They run at once, so that a prompt they share is computed once. One failure ends them all."""
     queue: asyncio.Queue[tuple[int, pb.GenerateResponse] | Exception | None] = asyncio.Queue(64)
 

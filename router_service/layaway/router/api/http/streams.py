@@ -18,6 +18,8 @@ KEEP_ALIVE_SECONDS = 3.0
 
 SSE = "text/event-stream; charset=utf-8"
 SSE_COMMENT = b": keep-alive\n\n"
+SSE_DONE = b"data: [DONE]\n\n"
+NDJSON = "application/x-ndjson"
 
 json_line = json.JSONEncoder(separators=(",", ":")).encode
 """Escapes all but ASCII, because some clients also end a line at U+2028 or U+0085."""
@@ -26,6 +28,10 @@ json_line = json.JSONEncoder(separators=(",", ":")).encode
 def sse_event(data: Json, name: str = "") -> bytes:
     line = f"data: {json_line(data)}\n\n"
     return (f"event: {name}\n{line}" if name else line).encode()
+
+
+def ndjson_line(data: Json) -> bytes:
+    return f"{json_line(data)}\n".encode()
 
 
 class StreamEncoder(Protocol):

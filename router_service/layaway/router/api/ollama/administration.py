@@ -1,31 +1,28 @@
 """POST /api/pull and DELETE /api/delete."""
 
 import hashlib
-from collections.abc import AsyncIterator
 from contextlib import aclosing
 
-from pydantic import AliasChoices, Field
-from starlette.responses import Response, StreamingResponse
+from starlette.responses import Response
 
-from layaway.router.api.http.bodies import Body
-from layaway.router.api.http.errors import public_error
+from layaway.router.api.http.progress import progress_response
 from layaway.router.api.http.protocol import Call, Json, json_response
-from layaway.router.api.http.streams import json_line
-from layaway.router.api.ollama.errors import ollama_error
+from layaway.router.api.http.streams import NDJSON, ndjson_line
+from layaway.router.api.ollama.errors import error_line
+from layaway.router.api.ollama.models import OllamaModelBody
 from layaway.v1 import router_pb2 as pb
 
 
-class OllamaModelBody(Body):
-    model: str = Field(validation_alias=AliasChoices("model", "name"))
+class PullBody(OllamaModelBody):
     stream: bool = True
 
 
 async def pull(call: Call) -> Response:
-    body = await OllamaModelBody.load(call.body)
+    body = await PullBody.load(call.body)
     progress = call.gateway.administration.pull_model(body.model, call.caller)
     steps = await call.resources.enter_async_context(aclosing(progress))
     if body.stream:
-        return StreamingResponse(_lines(steps), media_type="application/x-ndjson")
+        return progress_response(steps, NDJSON, lambda step: ndjson_line(_status(step)), error_line)
     async for _ in steps:
         pass
     return json_response({"status": "success"})
@@ -36,14 +33,6 @@ async def delete(call: Call) -> Response:
     request = pb.RemoveModelRequest(model=body.model)
     await call.gateway.administration.remove_model(request, call.caller)
     return Response()
-
-
-async def _lines(steps: AsyncIterator[pb.ModelProgress]) -> AsyncIterator[str]:
-    try:
-        async for step in steps:
-            yield json_line(_status(step)) + "\n"
-    except Exception as error:
-        yield json_line(ollama_error(public_error(error))) + "\n"
 
 
 def _status(step: pb.ModelProgress) -> Json:

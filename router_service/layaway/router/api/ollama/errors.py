@@ -2,6 +2,7 @@
 
 from layaway.router.api.http.errors import message_of
 from layaway.router.api.http.protocol import Json
+from layaway.router.api.http.streams import ndjson_line
 from layaway.shared.errors import LayawayError, TooLong
 
 
@@ -11,3 +12,8 @@ def ollama_error(error: LayawayError) -> Json:
         excess = max(error.tokens - error.context, 1)
         return {"error": f"prompt too long; exceeded max context length by {excess} tokens"}
     return {"error": message_of(error)}
+
+
+def error_line(error: LayawayError) -> bytes:
+    """It ends a stream."""
+    return ndjson_line(ollama_error(error))

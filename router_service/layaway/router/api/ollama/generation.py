@@ -9,9 +9,9 @@ from starlette.types import ASGIApp
 
 from layaway.router.api.http.generation import collect
 from layaway.router.api.http.protocol import Call, Json, json_response, worker_header
-from layaway.router.api.http.streams import StreamedResponse, json_line
+from layaway.router.api.http.streams import NDJSON, StreamedResponse, ndjson_line
 from layaway.router.api.ollama.bodies import OllamaBody, OllamaChatBody, OllamaGenerateBody
-from layaway.router.api.ollama.errors import ollama_error
+from layaway.router.api.ollama.errors import error_line
 from layaway.router.api.ollama.models import check_model, nanoseconds
 from layaway.router.api.shapes.extensions import unenforced_keywords
 from layaway.router.api.shapes.logprobs import logprob_entries
@@ -31,7 +31,7 @@ async def generate(call: Call) -> ASGIApp:
 class OllamaEncoder(ABC):
     """A stream is one JSON object a line. A subclass says where the output goes in each."""
 
-    media_type = "application/x-ndjson"
+    media_type = NDJSON
 
     def __init__(self, body: OllamaBody) -> None:
         self._body = body
@@ -55,24 +55,24 @@ class OllamaEncoder(ABC):
     def encode(self, index: int, event: pb.GenerateResponse) -> bytes:
         token = event.token
         if token.text or token.reasoning or token.logprobs:
-            return _line(self._object(token.text, token.reasoning, logprobs=token.logprobs))
+            return ndjson_line(self._object(token.text, token.reasoning, logprobs=token.logprobs))
         if not event.HasField("result"):
             self._model = self._body.model or event.route.model or self._model
             return b""
         # Calls come whole, and before the last line, in which clients expect no output.
         calls = event.result.tool_calls
-        last = _line(self._object() | self._ending(event.result))
-        return _line(self._object(calls=calls)) + last if calls else last
+        last = ndjson_line(self._object() | self._ending(event.result))
+        return ndjson_line(self._object(calls=calls)) + last if calls else last
 
     def keep_alive(self) -> bytes:
         """An object with no output, because clients parse every line, even an empty one."""
-        return _line(self._object())
+        return ndjson_line(self._object())
 
     def finish(self) -> bytes:
         return b""
 
     def fail(self, error: LayawayError) -> bytes:
-        return _line(ollama_error(error))
+        return error_line(error)
 
     def _object(
         self,
@@ -122,7 +122,3 @@ def _whole_calls(calls: Sequence[pb.ToolCall]) -> list[Json]:
         for call in calls
         if (given := arguments_object(call.arguments)) is not None
     ]
-
-
-def _line(data: Json) -> bytes:
-    return f"{json_line(data)}\n".encode()

@@ -18,7 +18,7 @@ _LATEST = ":latest"
 _STARTED = datetime.now(UTC).isoformat()
 
 
-class ShowBody(Body):
+class OllamaModelBody(Body):
     model: str = Field(validation_alias=AliasChoices("model", "name"))
 
 
@@ -48,7 +48,7 @@ async def running(call: Call) -> Response:
 
 
 async def show(call: Call) -> Response:
-    body = await ShowBody.load(call.body)
+    body = await OllamaModelBody.load(call.body)
     request = worker_pb2.DescribeModelRequest(model=body.model)
     described = await call.gateway.describe_model(request, call.caller)
     model = described.status

@@ -9,7 +9,7 @@ from starlette.types import ASGIApp
 
 from layaway.router.api.http.generation import collect
 from layaway.router.api.http.protocol import Call, Json, json_response, worker_header
-from layaway.router.api.http.streams import SSE, SSE_COMMENT, StreamedResponse, sse_event
+from layaway.router.api.http.streams import SSE, SSE_COMMENT, SSE_DONE, StreamedResponse, sse_event
 from layaway.router.api.shapes.errors import error_object
 from layaway.router.api.shapes.extensions import route_and_timings, unenforced_keywords
 from layaway.router.api.shapes.options import GenerationBody
@@ -88,7 +88,7 @@ class CompletionEncoder(ABC):
 
     def finish(self) -> bytes:
         wanted = self._body.stream_options.include_usage
-        return (self._chunk(usage=self._usage()) if wanted else b"") + b"data: [DONE]\n\n"
+        return (self._chunk(usage=self._usage()) if wanted else b"") + SSE_DONE
 
     def fail(self, error: LayawayError) -> bytes:
         return sse_event(error_object(error))
