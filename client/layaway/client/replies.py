@@ -9,6 +9,7 @@ import grpc
 
 from layaway.client.routers import Tries
 from layaway.shared.errors import Cancelled, FailedPrecondition, LayawayError
+from layaway.shared.replies import add_event
 from layaway.shared.runtime.channels import error_from_code
 from layaway.v1 import generation_pb2 as pb
 from layaway.v1.route_pb2 import Route
@@ -140,15 +141,10 @@ class StreamBase:
             self._call.cancel()
 
     def _take(self, event: pb.GenerateResponse) -> pb.Token | None:
-        if event.HasField("route"):
-            self._whole.route.CopyFrom(event.route)
-        elif event.HasField("result"):
-            self._whole.result.CopyFrom(event.result)
-        elif event.HasField("token"):
-            self._tries.progressed()
-            self._resumable &= bool(event.token.ids)
-            self._ids += event.token.ids
-            self._whole.logprobs.extend(event.token.logprobs)
-            self._whole.traces.extend(event.token.traces)
-            return event.token
-        return None
+        add_event(self._whole, event)
+        if not event.HasField("token"):
+            return None
+        self._tries.progressed()
+        self._resumable &= bool(event.token.ids)
+        self._ids += event.token.ids
+        return event.token

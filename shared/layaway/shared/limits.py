@@ -70,15 +70,13 @@ def check_generate(request: pb.GenerateRequest) -> None:
             "set exactly one of messages, prompt, token_ids and infill; the request has "
             + (" and ".join(given) or "none")
         )
-    check_size("messages", len(request.messages), MESSAGES, "entries")
-    check_size("tools", len(request.tools), TOOLS, "entries")
+    check_template_input(request)
     check_size("token_ids", len(request.token_ids), TOKEN_IDS, "entries")
     check_size("resume_ids", len(request.resume_ids), TOKEN_IDS, "entries")
     check_size("infill.files", len(request.infill.files), INFILL_FILES, "entries")
     _check_params(request.params)
     check_size("constraint", request.constraint.ByteSize(), GRAMMAR_BYTES, "bytes")
     check_size("tools", sum(tool.ByteSize() for tool in request.tools), TOOLS_BYTES, "bytes")
-    check_template_options(request)
     check_images(request.messages)
     for name in ("model", "session", "device", "cache_salt", "prompt_cache_key", "resume_worker"):
         check_size(name, len(getattr(request, name)), NAME_CHARACTERS, "characters")
@@ -135,6 +133,12 @@ def _check_params(params: pb.Params) -> None:
     check_size("dry_sequence_breakers", len(params.dry_sequence_breakers), DRY_BREAKERS, "entries")
     for breaker in params.dry_sequence_breakers:
         check_size("a sequence breaker", len(breaker), DRY_BREAKER_CHARACTERS, "characters")
+
+
+def check_template_input(request: pb.GenerateRequest | pb.ApplyTemplateRequest) -> None:
+    check_size("messages", len(request.messages), MESSAGES, "entries")
+    check_size("tools", len(request.tools), TOOLS, "entries")
+    check_template_options(request)
 
 
 def check_template_options(request: pb.GenerateRequest | pb.ApplyTemplateRequest) -> None:

@@ -16,6 +16,11 @@ def device_matches(name: str, device: str) -> bool:
     return name in (device, device.partition("@")[0])
 
 
+def can_name_a_model(name: str) -> bool:
+    """In a request, an empty name and `auto` leave the choice to the router."""
+    return name not in ("", "auto") and name.isprintable()
+
+
 def plain_name(model: str) -> str:
     """Without what Ollama's clients add to a model's name: a default tag, and the hub's host."""
     return model.removesuffix(":latest").removeprefix("hf.co/").removeprefix("huggingface.co/")
@@ -30,9 +35,9 @@ def find_model(name: str, models: Sequence["ModelSummary"]) -> "ModelSummary":
     raise no_such_model(name, (model.name for model in models))
 
 
-def no_such_model(name: str, models: Iterable[str]) -> ModelNotFound:
-    known = join_names(models) or "none"
-    return ModelNotFound(f"there is no model {name!r}; the models are {known}")
+def no_such_model(name: str, models: Iterable[str], worker: str = "") -> ModelNotFound:
+    where, known = f" on {worker}" if worker else "", join_names(models) or "none"
+    return ModelNotFound(f"there is no model {name!r}{where}; the models are {known}")
 
 
 def capabilities_needed(request: pb.GenerateRequest) -> frozenset[str]:

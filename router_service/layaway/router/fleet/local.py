@@ -98,8 +98,7 @@ class LocalWorker(WorkerHandle):
             await self._follow(link)
         finally:
             orderly = link is not None and not self._went_down
-            grace = self._settings.drain_timeout + 5 if orderly else 0
-            ending = await self._supervisor.stop(self.name, grace)
+            ending = await self._supervisor.stop(self.name, orderly)
         log.info("worker %s %s", self.name, ending)
         if self._started_at:
             raise Unavailable(f"it {ending} as it started")

@@ -177,8 +177,7 @@ class Fleet:
             if other.name != status.name:
                 continue
             # The name goes with the worker when it comes back at a new address.
-            gone = isinstance(other, RemoteWorker) and other.link is None
-            renamed = other if gone and isinstance(other, RemoteWorker) else worker
+            renamed = other if isinstance(other, RemoteWorker) and other.link is None else worker
             renamed.view.name = f"{status.name}#{renamed.address}"
         return True
 

@@ -63,9 +63,6 @@ class RemoteWorker(WorkerHandle):
         """While a model's last worker is being replaced, requests should wait and not fail."""
         return monotonic() - unlisted_at < _REMEMBER_MODELS and self._registry.is_last(self)
 
-    def _health_without_link(self) -> Health:
-        return Health.DOWN
-
     def _accept(self, link: Link, status: worker_pb2.WorkerStatus) -> bool:
         if status.draining and status.instance == self.status.instance:
             # It has drained, and watching it again would keep it from exiting.

@@ -15,6 +15,7 @@ from layaway.shared.state_folders import claim_state_dir
 
 SCORER = "scorer"
 
+_EXIT_SECONDS = 5
 _SPARE_SECONDS = 60
 """How long the spare process waits to become the first worker. Then its memory is freed."""
 
@@ -71,8 +72,9 @@ class Supervisor:
     def is_alive(self, name: str) -> bool:
         return name in self._children and self._children[name].alive
 
-    async def stop(self, name: str, grace: float = 0) -> str | None:
-        """Says how the child ended, if there was one."""
+    async def stop(self, name: str, orderly: bool = False) -> str | None:
+        """Says how the child ended, if there was one. An `orderly` stop lets it drain first."""
+        grace = self.settings.drain_timeout + _EXIT_SECONDS if orderly else 0
         child = self._children.pop(name, None)
         return await child.stop(grace) if child else None
 

@@ -6,7 +6,7 @@ import logging
 from layaway.router.fleet.backoff import Backoff
 from layaway.router.fleet.link import Link
 from layaway.router.fleet.supervisor import Supervisor
-from layaway.router.fleet.worker import Health, Registry, WorkerHandle
+from layaway.router.fleet.worker import Registry, WorkerHandle
 from layaway.shared.errors import FailedPrecondition, LayawayError, Unavailable
 from layaway.shared.settings import Settings
 from layaway.shared.settings.upstream import UpstreamSettings
@@ -56,9 +56,6 @@ class UpstreamWorker(WorkerHandle):
                 self._tried.set()
                 await self._supervisor.stop(self.name)
             await asyncio.sleep(backoff.fail())
-
-    def _health_without_link(self) -> Health:
-        return Health.DOWN
 
     def _on_status(self, link: Link, status: worker_pb2.WorkerStatus) -> None:
         super()._on_status(link, status)

@@ -104,8 +104,8 @@ class WorkerHandle(ABC):
     @abstractmethod
     async def connect(self) -> Link: ...
 
-    @abstractmethod
-    def _health_without_link(self) -> Health: ...
+    def _health_without_link(self) -> Health:
+        return Health.DOWN
 
     def model(self, name: str) -> worker_pb2.ModelStatus:
         found = (model for model in self.status.models if model.name == name)

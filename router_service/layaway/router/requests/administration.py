@@ -17,7 +17,7 @@ from layaway.router.fleet.overlay import AddedModel
 from layaway.router.joining.membership import Membership
 from layaway.shared import limits
 from layaway.shared.errors import FailedPrecondition, InvalidArgument, PermissionDenied
-from layaway.shared.matching import plain_name
+from layaway.shared.matching import can_name_a_model, plain_name
 from layaway.shared.runtime.auth import Caller
 from layaway.shared.runtime.reloading import Reloaded
 from layaway.shared.settings.models import default_name, split_hub_id
@@ -47,7 +47,7 @@ class Administration:
         limits.check_size("aliases", len(request.aliases), limits.MAX_ALIASES, "entries")
         for each in (name, *request.aliases):
             limits.check_names(name=each)
-            if each in ("", "auto") or not each.isprintable():
+            if not can_name_a_model(each):
                 raise InvalidArgument(f"a model can't be named {each!r}")
         model = AddedModel(source=source, aliases=list(request.aliases))
         return _progress_of(name, partial(self._catalog.add, name, model))

@@ -102,9 +102,7 @@ class Gateway:
     async def apply_template(
         self, request: pb.ApplyTemplateRequest, caller: Caller
     ) -> pb.ApplyTemplateResponse:
-        limits.check_size("messages", len(request.messages), limits.MESSAGES, "entries")
-        limits.check_size("tools", len(request.tools), limits.TOOLS, "entries")
-        limits.check_template_options(request)
+        limits.check_template_input(request)
         return cast(pb.ApplyTemplateResponse, await self._look_up("ApplyTemplate", request, caller))
 
     async def describe_model(

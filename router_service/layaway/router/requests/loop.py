@@ -21,6 +21,7 @@ from layaway.router.requests.history import History
 from layaway.router.requests.interruptions import Interruptions
 from layaway.router.scheduling.request import MAX_DEATHS, Interruption
 from layaway.router.scheduling.scheduler import Scheduler
+from layaway.shared.changes import wait_for
 from layaway.shared.errors import (
     Aborted,
     Code,
@@ -140,9 +141,7 @@ class RequestLoop:
         last_up = monotonic()
         try:
             while True:
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(_OUTAGE_CHECK):
-                        await decided.wait()
+                await wait_for(decided, _OUTAGE_CHECK)
                 if decided.is_set():
                     return
                 if self._scheduler.preview(request):

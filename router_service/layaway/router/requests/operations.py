@@ -9,7 +9,8 @@ from layaway.router.fleet.registry import Fleet
 from layaway.router.fleet.worker import Health, WorkerHandle
 from layaway.router.kv.drain import Drainer
 from layaway.router.scheduling.scheduler import Scheduler
-from layaway.shared.errors import InvalidArgument, LayawayError, ModelNotFound
+from layaway.shared.errors import InvalidArgument, LayawayError
+from layaway.shared.matching import no_such_model
 from layaway.shared.runtime.auth import Caller
 from layaway.shared.text import join_names
 from layaway.v1 import router_pb2, worker_pb2
@@ -64,9 +65,7 @@ class Operations:
         model = self._fleet.resolve(request.model) or next(iter(models), "")
         offering = [worker for worker in workers if model in worker.view.replicas]
         if not offering:
-            where = f" on {request.worker}" if request.worker else ""
-            known = join_names(models) or "unknown"
-            raise ModelNotFound(f"there is no model {model!r}{where}; the models are {known}")
+            raise no_such_model(model, models, request.worker)
         if len(offering) > 1:
             names = join_names(worker.name for worker in offering)
             raise InvalidArgument(

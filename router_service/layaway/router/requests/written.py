@@ -15,7 +15,7 @@ class WrittenReply:
         self._message = message
         self._obstacle = _obstacle_to_text(message)
         self.resumability = Resumability(
-            plain="grammar" not in capabilities_needed(message), is_chat=bool(message.messages)
+            only_text="grammar" not in capabilities_needed(message), is_chat=bool(message.messages)
         )
         self._text: list[str] = []
         self._reasoning: list[str] = []
@@ -40,7 +40,7 @@ class WrittenReply:
             self._obstacle = "it had begun a tool call"
         state.writer = writer
         state.has_ids &= len(token.ids) == count
-        state.plain &= not token.reasoning
+        state.only_text &= not token.reasoning
         begun = self._text or self._in_prompt.text
         state.not_continuable = self._obstacle or ("" if begun else _NO_ANSWER_YET)
         self._hides_ids |= writer.upstream

@@ -4,6 +4,7 @@ import heapq
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from random import Random
 from statistics import fmean
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ _UNKNOWN_COSTS = StepCosts(step=0.02, sequence=0.005, prefill_token=0.002, load=
 # A KV transfer costs two calls and a copy. Until a link is measured, it is taken for a gigabit one.
 _TRANSFER_SECONDS = 0.02
 _UNMEASURED_BANDWIDTH = 100e6
+_JITTER = 0.1
 
 
 class CacheHit(NamedTuple):
@@ -165,6 +167,11 @@ def guess_costs(known: Iterable[StepCosts | None]) -> StepCosts:
     """Cautious, so that one request tries an unknown device and the rest wait for the result."""
     slowest = max(filter(None, known), key=lambda it: it.step_with(1), default=_UNKNOWN_COSTS)
     return replace(slowest, load=max(slowest.load, _UNKNOWN_COSTS.load))
+
+
+def with_jitter(seconds: float, random: Random) -> float:
+    """Routers that read the same statuses would otherwise all pick the same of equal workers."""
+    return seconds * (1 + _JITTER * random.random())
 
 
 def transfer_seconds(source: WorkerView, target: WorkerView, size: float) -> float:

@@ -17,6 +17,7 @@ from layaway.router.scheduling.cost_model import (
     estimate,
     guess_costs,
     transfer_seconds,
+    with_jitter,
 )
 from layaway.router.scheduling.filters import screen
 from layaway.router.scheduling.request import Interruption, Request
@@ -38,8 +39,6 @@ _SETTLE_SECONDS = 1.0
 # These bound the cost of a review whatever the size of the fleet.
 _REVIEWED_REPLIES = 16
 _REVIEWED_TARGETS = 8
-# Routers that read the same statuses would otherwise all pick the same of several like workers.
-_JITTER = 0.1
 
 
 def with_moves(request: Request, options: list[Estimate]) -> list[Estimate]:
@@ -109,7 +108,7 @@ class Mover:
         def promise(worker: WorkerView) -> float:
             replica = worker.replicas[model]
             step = replica.costs.step_with(1 + len(worker.loads(model))) if replica.costs else 0
-            return step * (1 + _JITTER * self._random.random()) if replica.active else math.inf
+            return with_jitter(step, self._random) if replica.active else math.inf
 
         free = [worker for worker in self._workers if _has_free_slot(worker, model)]
         if not (targets := heapq.nsmallest(_REVIEWED_TARGETS, free, key=promise)):

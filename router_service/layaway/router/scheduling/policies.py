@@ -7,14 +7,12 @@ from random import Random
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
-from layaway.router.scheduling.cost_model import Estimate
+from layaway.router.scheduling.cost_model import Estimate, with_jitter
 from layaway.router.scheduling.request import Request
 from layaway.router.scheduling.view import WorkerView
 
 # A conversation leaves its cache only for a gain that is more than an error of measurement.
 _CACHE_AFFINITY = 0.8
-# Routers that read the same statuses would otherwise all pick the same of several like workers.
-_JITTER = 0.1
 # A request with this many tokens cached isn't sent to try out an unknown device, until that device
 # has been passed over this many times.
 _TOKENS_WORTH_KEEPING = 128
@@ -85,7 +83,7 @@ class Fastest(Policy):
                 seconds *= _CACHE_AFFINITY
             elif not (is_next_turn or option.start or option.in_flight):
                 seconds /= 1 + min(1, passed.count / _PASSES_TO_RETRY)
-            return seconds * (1 + _JITTER * self._random.random()) if other_routers else seconds
+            return with_jitter(seconds, self._random) if other_routers else seconds
 
         best = min(options, key=cost)
         return best, _explain(best, options)

@@ -187,8 +187,3 @@ class Request:
         self.refusals = {
             name: why for name, why in self.refusals.items() if not isinstance(why, Overloaded)
         }
-
-
-def tokens_left(expected: int, generated: int) -> int:
-    """For another router's reply, whose limit isn't known. Its estimate may be that limit."""
-    return max(1, expected - generated) if generated <= expected else max(1, generated // 2)

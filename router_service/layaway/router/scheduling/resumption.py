@@ -25,8 +25,8 @@ class Resumability:
     """Where its last token was written."""
     has_ids: bool = True
     """No id of it is missing."""
-    plain: bool = True
-    """It is only text, and nothing else can follow."""
+    only_text: bool = True
+    """It has no reasoning, and no grammar holds what follows."""
     not_continuable: str = ""
     """Why its text can't be continued."""
     is_chat: bool = True
@@ -41,7 +41,7 @@ class Resumability:
         if writer is None or not (writer.upstream or replica.upstream):
             return Way.REPLAY
         same_format = writer.prompt_format and writer.prompt_format == replica.prompt_format
-        if same_format and self.has_ids and self.plain and not self.not_continuable:
+        if same_format and self.has_ids and self.only_text and not self.not_continuable:
             return Way.IDS
         return Way.TEXT if continues and not self.not_continuable else None
 

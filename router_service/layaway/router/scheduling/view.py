@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from cachetools import TTLCache
 
-from layaway.router.scheduling.request import DEFAULT_EXPECTED_TOKENS, Load, Request, tokens_left
+from layaway.router.scheduling.request import DEFAULT_EXPECTED_TOKENS, Load, Request
 from layaway.router.scheduling.share import Share, read_share
 from layaway.shared.matching import device_matches
 from layaway.v1.worker_pb2 import Work
@@ -153,7 +153,7 @@ class WorkerView:
                     request.prefill_tokens = min(request.prefill_tokens, work.prefill_tokens)
                 elif key not in ended:
                     expected = work.expected_tokens or DEFAULT_EXPECTED_TOKENS
-                    left = tokens_left(expected, work.generated_tokens)
+                    left = _foreign_tokens_left(expected, work.generated_tokens)
                     others.append(Load(work.prefill_tokens, left, work.context_tokens))
                 if share := request.share if request else read_share(work.share):
                     gone = not request and key in ended
@@ -205,3 +205,8 @@ class WorkerView:
     def _expire(self, now: float) -> None:
         while self._ended and self._ended[0][0] < now - STATUS_LAG:
             self._ended.popleft()
+
+
+def _foreign_tokens_left(expected: int, generated: int) -> int:
+    """For another router's reply, whose limit isn't known. Its estimate may be that limit."""
+    return max(1, expected - generated) if generated <= expected else max(1, generated // 2)

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import ByteSize, Field, PositiveInt, model_validator
 
+from layaway.shared.matching import can_name_a_model
 from layaway.shared.settings.base import Group, Names, Seconds, UserPath
 from layaway.shared.settings.models import ContextSize, ModelSettings, Slots, split_hub_id
 from layaway.shared.settings.upstream import Upstreams
@@ -74,7 +75,7 @@ class WorkerSettings(Group):
         owners: dict[str, str] = {}
         for name, model in self.models.items():
             for each in (name, *model.aliases):
-                if each in ("", "auto") or not each.isprintable():
+                if not can_name_a_model(each):
                     raise ValueError(f"a model can't be named {each!r}")
                 if owners.setdefault(each, name) != name:
                     raise ValueError(f"the models {owners[each]} and {name} both answer to {each}")

@@ -51,7 +51,7 @@ class MachineWorkers:
 
     async def stop(self) -> None:
         """The router moves their replies and conversations away meanwhile."""
-        await asyncio.gather(*map(self._stop, self.ports))
+        await asyncio.gather(*(self._supervisor.stop(it, orderly=True) for it in self.ports))
 
     async def _keep_running(self, device: str) -> None:
         backoff = Backoff(first=0.1, longest=30)
@@ -88,6 +88,3 @@ class MachineWorkers:
             except LayawayError as error:
                 log.error("worker %s didn't take the new models: %s", device, error)
                 await child.stop(self._supervisor.settings.drain_timeout)
-
-    async def _stop(self, device: str) -> None:
-        await self._supervisor.stop(device, self._supervisor.settings.drain_timeout + 5)

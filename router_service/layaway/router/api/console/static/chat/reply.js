@@ -2,11 +2,11 @@
 
 import { ApiError, call, events } from "../api.js";
 import { bytes } from "../format.js";
+import { isOnAWorker } from "../requests/journey.js";
 import { isUp, replicas } from "./models.js";
 
 /** The router's limit. Past it, a browser may see only a closed connection and not the reason. */
 const MAX_BODY_BYTES = 16 * 2 ** 20;
-const STAGES_ON_A_WORKER = ["loading", "transfer", "prefill", "decode"];
 
 /** Calls `onChange` after each chunk, and returns the finish reason. Throws as `call` does. */
 export async function streamReply(reply, body, signal, onChange) {
@@ -58,7 +58,7 @@ function attemptsIn(spans) {
     const running = attempts.at(-1)?.outcome === "" ? attempts.at(-1) : null;
     if (running && stage === "failover") running.outcome = "unavailable";
     else if (running && ["paused", "queued"].includes(stage)) running.outcome = stage;
-    else if (STAGES_ON_A_WORKER.includes(stage) && running?.worker !== worker) {
+    else if (isOnAWorker({ stage }) && running?.worker !== worker) {
       if (running) running.outcome = "moved";
       attempts.push({ worker, outcome: "" });
     }

@@ -4,7 +4,7 @@ import { seconds } from "../format.js";
 
 const STAGES_ON_A_WORKER = ["loading", "transfer", "prefill", "decode"];
 
-const isOnAWorker = ({ stage }) => STAGES_ON_A_WORKER.includes(stage);
+export const isOnAWorker = ({ stage }) => STAGES_ON_A_WORKER.includes(stage);
 
 export const hasFailed = ({ outcome }) => !["", "ok", "cancelled"].includes(outcome);
 
