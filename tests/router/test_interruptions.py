@@ -9,7 +9,7 @@ from random import Random
 
 import pytest
 
-from layaway.router.kv import sessions
+from layaway.router.kv import planned
 from layaway.router.kv.transfer import transfer
 from layaway.router.requests import interruptions
 from layaway.router.requests.timeline import DECODE, Timeline
@@ -225,7 +225,7 @@ async def test_a_reply_outlives_the_loss_of_either_worker_during_its_move(
         await transfer(model, conversation, source, target, *rest)
 
     cut = []
-    monkeypatch.setattr(sessions, "transfer", lose_one)
+    monkeypatch.setattr(planned, "transfer", lose_one)
     message = greedy("Hello", max_tokens=80, speculation=False, seed=1)
     async with router_for(*workers) as router:
         broken = await disturbed(router, message, attempts=2)
