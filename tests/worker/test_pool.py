@@ -8,10 +8,12 @@ import httpx2
 import psutil
 import pytest
 
+from layaway.shared.settings import Settings
 from layaway.shared.settings.models import ModelSettings
 from layaway.shared.settings.worker import WorkerSettings
 from layaway.v1.worker_pb2 import MODEL_STATE_ACTIVE, MODEL_STATE_WARM
 from layaway.worker.backends.base import Facts
+from layaway.worker.contexts import read_contexts
 from layaway.worker.devices import Device
 from layaway.worker.residency import budgets
 from tests.support import ggufs
@@ -85,6 +87,14 @@ def test_the_context_is_what_the_memory_budget_holds(tmp_path, long_llama):
         assert model_status(worker.stub, "m").device_bytes == budget
         with refused("INVALID_ARGUMENT", 3000, "--memory-budget"):
             reply(worker.stub, token_ids=prompt(3001))
+
+
+def test_a_cold_models_context_leaves_room_for_its_draft(tmp_path, long_llama):
+    budget = 2 * long_llama.stat().st_size + 20_000 * TOKEN_BYTES
+    models = {"m": {"source": str(long_llama), "draft": str(long_llama)}}
+    listed = read_contexts(Settings(models=models, memory_budget=budget, device=["cpu"]))
+    with Process(tmp_path, "worker", models=models, memory_budget=budget) as worker:
+        assert listed["m"]["context"] == worker.stub.Activate(named("m")).context < 20_000
 
 
 def test_the_list_of_models_has_a_cold_models_context_and_starts_no_worker(tmp_path, long_llama):

@@ -13,9 +13,12 @@ from typing import Any
 
 from layaway.shared.errors import LayawayError
 from layaway.shared.settings import Settings
+from layaway.shared.settings.models import ModelSettings
+from layaway.worker.backends.base import Facts
 from layaway.worker.backends.registry import open_backend
-from layaway.worker.devices import find_device
+from layaway.worker.devices import Device, find_device
 from layaway.worker.residency.budgets import MemoryBudget
+from layaway.worker.residency.draft import DraftLoader
 
 
 def read_contexts(settings: Settings) -> dict[str, Any]:
@@ -26,12 +29,21 @@ def read_contexts(settings: Settings) -> dict[str, Any]:
             model = settings.model(name)
             if model.backend == "llama" and model.runs_on(device.name):
                 with suppress(LayawayError):
-                    facts = budget.fit_context(open_backend(model, device).inspect(), model)
+                    facts = _fit(model, device, budget)
                     if facts.context > contexts.get(name, {}).get("context", 0):
                         held = sorted(facts.capabilities, key=lambda each: each.value)
                         names = [f"CAPABILITY_{each.name}" for each in held]
                         contexts[name] = {"context": facts.context, "capabilities": names}
     return contexts
+
+
+def _fit(model: ModelSettings, device: Device, budget: MemoryBudget) -> Facts:
+    facts = open_backend(model, device).inspect()
+    if not model.draft:
+        return budget.fit_context(facts, model)
+    draft = DraftLoader(model, device)
+    draft.inspect(facts)
+    return budget.fit_context(facts, model, draft.required_bytes)
 
 
 if __name__ == "__main__":
