@@ -110,6 +110,9 @@ def test_an_input_that_is_too_long_is_named_or_else_cut(router, client):
     with pytest.raises(InvalidArgument, match="the query leaves no room"):
         client.rerank(LONG, ["Hi"], truncate=True)
 
+    for path in ("/v1/embeddings", "/api/embed"):
+        assert "input 1 has" in post(router, path, input=["Hi", LONG], truncate=False).text
+
     cut = post(router, "/v1/embeddings", input=[LONG, LONG + "!"], truncate=True).json()
     assert cut["usage"]["prompt_tokens"] == 1024
     assert cut["data"][0]["embedding"] == cut["data"][1]["embedding"]

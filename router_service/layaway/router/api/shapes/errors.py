@@ -21,7 +21,6 @@ def error_object(error: LayawayError) -> Json:
         # Some clients know an overflow by this code, and others by how its message opens.
         fields["code"] = "context_length_exceeded"
         fields["message"] = (
-            f"This model's maximum context length is {error.context} tokens, "
-            f"and the prompt has {error.tokens} tokens"
+            f"This model's maximum context length is {error.context} tokens: {error}"
         )
     return {"error": fields}
