@@ -5,6 +5,7 @@ server that used it last, and that server keeps the file locked while it runs.
 """
 
 import fcntl
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import suppress
@@ -16,6 +17,8 @@ from pydantic import BaseModel
 from layaway.shared.folders import cache_dir
 from layaway.shared.settings import Settings
 
+log = logging.getLogger(__name__)
+
 _OWNER_FILE = "owner"
 
 
@@ -23,8 +26,12 @@ class _Owner(BaseModel):
     address: str
     sources: list[str]
 
-    def likeness(self, other: "_Owner") -> tuple[bool, bool]:
-        return self.address == other.address, self.sources == other.sources
+    @property
+    def port(self) -> str:
+        return self.address.rpartition(":")[2]
+
+    def likeness(self, other: "_Owner") -> tuple[bool, bool, bool]:
+        return self.address == other.address, self.port == other.port, self.sources == other.sources
 
 
 def claim_state_dir(settings: Settings, device: str) -> Path:
@@ -36,27 +43,37 @@ def claim_state_dir(settings: Settings, device: str) -> Path:
     owner = _Owner(address=f"{settings.host}:{settings.grpc_port}", sources=sources)
     # A folder that can't be written or locked is used as it is, and its store reports the errors.
     with suppress(OSError):
-        return next(
-            each for each in _candidates(first, device, owner) if _lock(each / device, owner)
-        )
+        record = owner.model_dump_json()
+        for each, same_address in _candidates(first, device, owner):
+            if _lock(each / device, record):
+                if each != first:
+                    log.info("using %s, as %s is another server's", each / device, first / device)
+                return each
+            if same_address and settings.grpc_port:
+                # This start will find its port taken. A record of it would mislead the next one.
+                record = ""
     return first
 
 
-def _candidates(first: Path, device: str, owner: _Owner) -> Iterator[Path]:
-    """Those last used at this address, then those with these models, then those with no owner."""
+def _candidates(first: Path, device: str, owner: _Owner) -> Iterator[tuple[Path, bool]]:
+    """Those last used at this address, on this port or with these models, then those with no owner.
+
+    Each comes with whether it was last used at this address.
+    """
     likeness = {}
     for each in (first, *sorted(first.glob("[0-9]*"))):
         with suppress(OSError, ValueError):
             last = _Owner.model_validate_json((each / device / _OWNER_FILE).read_bytes())
             likeness[each] = owner.likeness(last)
     alike = [each for each in likeness if any(likeness[each])]
-    yield from sorted(alike, key=likeness.__getitem__, reverse=True)
+    for each in sorted(alike, key=likeness.__getitem__, reverse=True):
+        yield each, likeness[each][0]
     for number in count(1):
         if (each := first if number == 1 else first / str(number)) not in likeness:
-            yield each
+            yield each, False
 
 
-def _lock(folder: Path, owner: _Owner) -> bool:
+def _lock(folder: Path, record: str) -> bool:
     folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     folder.mkdir(mode=0o700, exist_ok=True)
     file = os.open(folder / _OWNER_FILE, os.O_WRONLY | os.O_CREAT, 0o600)
@@ -65,5 +82,5 @@ def _lock(folder: Path, owner: _Owner) -> bool:
     except BlockingIOError:
         os.close(file)
         return False
-    os.ftruncate(file, os.write(file, owner.model_dump_json().encode()))
+    os.ftruncate(file, os.write(file, record.encode()))
     return True
