@@ -123,8 +123,13 @@ def test_serve_is_unready_with_the_reason_until_it_has_a_model(tmp_path):
     try:
         wait_until(lambda: "late.gguf" in readiness().text)
         assert readiness().status_code == 503
+        with refused("NOT_FOUND", "late.gguf"):
+            reply(server.stub)
+        assert "not ready" in server.log
+        assert server.log.count("stays COLD") == 1
         write_llama(tmp_path / "whole.gguf").rename(path)
         wait_until(lambda: readiness().status_code == 200)
         assert reply(server.stub).usage.completion_tokens
+        wait_until(lambda: f"the console is at {server.url}" in server.log)
     finally:
         server.stop()

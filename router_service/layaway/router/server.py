@@ -145,6 +145,7 @@ class Router(Service):
         if settings.preload:
             await activate_all(self.gateway.operations, self._fleet.local)
         elif self.why_unready:
+            log.warning("not ready, as no model could be had; trying again until one loads")
             await load_any(self.gateway.operations, self._fleet.local, self._stay_unready)
         self.why_unready = ""
 

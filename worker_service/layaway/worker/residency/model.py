@@ -176,10 +176,12 @@ class Model:
                 yield
             except Exception as error:
                 expected = isinstance(error, LayawayError)
-                self.last_error = str(error) if expected else f"{type(error).__name__}: {error}"
-                log.error(
-                    "%s stays %s: %s", self.name, self.state.name, error, exc_info=not expected
-                )
+                cause = str(error) if expected else f"{type(error).__name__}: {error}"
+                if cause != self.last_error:
+                    log.error(
+                        "%s stays %s: %s", self.name, self.state.name, error, exc_info=not expected
+                    )
+                self.last_error = cause
                 raise _load_error(error)(f"model {self.name}: {self.last_error}") from error
             finally:
                 self.loading = False

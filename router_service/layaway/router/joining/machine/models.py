@@ -46,6 +46,7 @@ class MachineModels:
                 if await self._copy(model, backoff.failures >= _ROUNDS_BEFORE_THE_HUB):
                     await self._switch(wanted, {model.name: wanted[model.name]})
                     pending.remove(model)
+                    log.info("ready to serve %s", model.name)
             if not pending:
                 break
             await asyncio.sleep(backoff.fail())
@@ -63,8 +64,8 @@ class MachineModels:
         return settings if any(map(settings.runs_on, self._devices)) else None
 
     async def _copy(self, model: pb.FleetModel, may_ask_the_hub: bool) -> bool:
-        if model.name not in self._served:
-            size = sum(part.size for part in manifests.parts_of(model))
+        copies = (it for gguf in model.files.values() for it in self._store.copies_of(gguf))
+        if size := sum(it.file.size for it in copies if not it.path.exists()):
             log.info("getting %s, which has %.0f MB", model.name, size / 1e6)
         self._expect(model.files.values(), True)
         try:
