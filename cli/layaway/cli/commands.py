@@ -91,7 +91,8 @@ def run(spare: SpareProcess) -> None:
     try:
         sys.exit(app(prog_name="layaway", standalone_mode=False, obj=spare))
     except LayawayError as error:
-        complain(str(error) + ("; see --api-key" if isinstance(error, Unauthenticated) else ""))
+        advice = "; see --api-key or LAYAWAY_API_KEY" if isinstance(error, Unauthenticated) else ""
+        complain(f"{error}{advice}")
         sys.exit(next((code for kind, code in _EXIT_CODES.items() if isinstance(error, kind)), 1))
     except typer.TyperException as error:
         if message := error.format_message():

@@ -29,6 +29,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 class Action(StrEnum):
+    LIST = "list"
     ADD = "add"
     UPDATE = "update"
     REMOVE = "remove"
@@ -75,9 +76,8 @@ def status(
 @with_connection
 def models(
     action: Annotated[
-        Action | None,
-        typer.Argument(metavar="ACTION", help=_ACTIONS_HELP, show_default=False),
-    ] = None,
+        Action, typer.Argument(metavar="ACTION", help=_ACTIONS_HELP, show_default=False)
+    ] = Action.LIST,
     model: Annotated[
         str, typer.Argument(help="Its name; the first model unless given.", show_default=False)
     ] = "",
@@ -97,8 +97,8 @@ def models(
 
     if action in _CHANGES and (worker or not model):
         raise InvalidArgument(f"models {action} takes a model, and no --worker")
-    with connect(connection, None if action else _TIMEOUT_SECONDS) as client:
-        if action is None:
+    with connect(connection, _TIMEOUT_SECONDS if action is Action.LIST else None) as client:
+        if action is Action.LIST:
             summaries = [to_plain(summary) for summary in client.models()]
             if as_json:
                 print(json.dumps({"models": summaries}))

@@ -44,7 +44,7 @@ def wrap(app: ASGIApp, gate: PublicGate, settings: ServerSettings) -> ASGIApp:
 async def _no_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     path = request.scope["path"]
-    message = f"there is no route {path!r}; the OpenAI routes are under /v1"
+    message = f"there is no route {path!r}; OpenAI's are under /v1, as in /v1/chat/completions"
     if error.headers:
         message = f"this route takes {error.headers['Allow']}, not {request.method}"
     refusal = BadRequest(message, status=error.status_code)

@@ -40,7 +40,7 @@ class Caller:
 
     def require_operator(self, action: str) -> None:
         if not self.operator:
-            raise PermissionDenied(f"{action} needs the operator's key (--operator-key)")
+            raise PermissionDenied(f"{action} needs the operator's key, not a user's")
 
     def metadata(self) -> tuple[tuple[str, str], ...]:
         """What a router adds to the calls that it makes for this caller."""
