@@ -20,7 +20,7 @@ _UNLIMITED_WIDTH = 1000
 _COLOURS = {
     **dict.fromkeys(("ready", "active", "ok"), "green"),
     **dict.fromkeys(("starting", "draining", "warm", "loading", "moved"), "yellow"),
-    **dict.fromkeys(("stopped", "cold"), "dim"),
+    **dict.fromkeys(("standby", "cold"), "dim"),
     "down": "red",
 }
 
@@ -93,7 +93,8 @@ def _workers(workers: list[JsonObject]) -> RenderableType:
         used = worker["memory_used_bytes"]
         own = [
             _cell(worker["name"], "bold"),
-            _state(worker["health"]),
+            # A worker that starts when it is needed isn't at fault, as "stopped" would suggest.
+            _state("standby" if worker["health"] == "stopped" else worker["health"]),
             _cell(worker["in_flight"]),
             _cell(human_size(used) if used else "-"),
         ]

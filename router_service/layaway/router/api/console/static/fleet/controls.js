@@ -32,7 +32,7 @@ export async function command(name, work) {
   if (pending.has(name)) return;
   const running = [...pending.values()].filter(({ cancellation }) => !cancellation.signal.aborted);
   if (running.length >= MAX_COMMANDS) {
-    announce({ words: `${name}: ${MAX_COMMANDS} commands are under way. Try again when one has ended.`, failed: true });
+    announce({ name, words: `${name}: ${MAX_COMMANDS} commands are under way. Try again when one has ended.`, failed: true });
     changes.publish();
     return;
   }
@@ -44,6 +44,7 @@ export async function command(name, work) {
     changes.publish();
   };
   pending.set(name, state);
+  notices = notices.filter((each) => each.name !== name);
   changes.publish();
   const notice = await work({ post, report }).then(
     (words) => ({ words }),
@@ -51,7 +52,7 @@ export async function command(name, work) {
   // The button must not be offered again before the page shows what it did.
   await refresh();
   pending.delete(name);
-  if (notice.words && !signal.aborted) announce(notice);
+  if (notice.words && !signal.aborted) announce({ ...notice, name });
   changes.publish();
 }
 
@@ -82,7 +83,7 @@ export function showDialog(title, content, action = "") {
   }));
 }
 
-/** A failure stays until it is dismissed. */
+/** A failure stays until it is dismissed, or its command is tried again. */
 function announce(notice) {
   const id = ++lastNoticeId;
   notices = [...notices, { ...notice, id }].slice(-MAX_NOTICES);

@@ -61,7 +61,7 @@ function addForm() {
     element("span.muted", label),
     element("input", { autocomplete: "off", autocapitalize: "off", spellcheck: "false", readonly: Boolean(adding), ...attributes }));
   return element("form.add.card", { "data-key": "add", "aria-label": ADD, onsubmit: add },
-    field("Hub id, or the path of a GGUF on the server", { name: "source", placeholder: "owner/repo:Q4_K_M", required: true }),
+    field("Hub id, or the absolute path of a GGUF on the server", { name: "source", placeholder: "owner/repo:Q4_K_M", required: true }),
     field("Name (optional)", { name: "alias" }),
     element("button", { "aria-disabled": String(Boolean(adding)) }, "Add model"),
     adding && progressView(adding.progress));

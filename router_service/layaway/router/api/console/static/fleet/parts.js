@@ -10,7 +10,9 @@ const STATE_TONES = { active: "good", warm: "busy", loading: "busy" };
 /** Another server, which looks after its own memory and models. */
 export const isUpstream = (worker) => worker.device === "upstream";
 
+/** A worker that starts when it is needed isn't at fault, as "stopped" would suggest. */
 export function healthOf({ health, drained, in_flight: inFlight }) {
+  if (health === "stopped") return "standby";
   return health === "draining" && drained && !inFlight ? "drained" : health;
 }
 

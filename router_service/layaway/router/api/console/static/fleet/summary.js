@@ -4,7 +4,7 @@ import { element, percent, shortName } from "../dom.js";
 import { bytes, count, joined, plural, seconds } from "../format.js";
 import { healthOf, healthPill, isUpstream, memoryInWords, memoryMeter } from "./parts.js";
 
-const AVAILABLE = ["ready", "stopped", "starting"];
+const AVAILABLE = ["ready", "standby", "starting"];
 /** The present rate is taken over this many intervals, of which the last is under way. */
 const RATE_INTERVALS = 3;
 
