@@ -131,7 +131,7 @@ def explain(reply: Reply) -> None:
     console.print(f"  ran on {route.worker}: {route.reason}", style="cyan")
     facts = [
         f"class {route.request_class or 'unknown'}",
-        f"{usage.completion_tokens} tokens",
+        f"{usage.completion_tokens} tokens of at most {MAX_TOKENS}",
         f"{usage.reused_tokens} of {usage.prompt_tokens} prompt tokens reused",
         f"predicted {predictions(route)}",
     ]
@@ -140,7 +140,7 @@ def explain(reply: Reply) -> None:
 
 def predictions(route: Route) -> str:
     able = [candidate for candidate in route.candidates if not candidate.excluded]
-    return ", ".join(f"{each.finish_seconds:.1f} s on {each.worker}" for each in able)
+    return ", ".join(f"{each.finish_seconds:.2f} s on {each.worker}" for each in able)
 
 
 def heading(text: str) -> None:

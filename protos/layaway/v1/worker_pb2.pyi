@@ -306,6 +306,7 @@ class ModelStatus(_message.Message):
     CAPABILITIES_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     SHAPE_FIELD_NUMBER: _builtins.int
+    WEIGHT_BYTES_FIELD_NUMBER: _builtins.int
     HOST_BYTES_FIELD_NUMBER: _builtins.int
     DEVICE_BYTES_FIELD_NUMBER: _builtins.int
     REQUIRED_BYTES_FIELD_NUMBER: _builtins.int
@@ -348,6 +349,8 @@ class ModelStatus(_message.Message):
     """Its architecture, dimensions and vocabulary, which all quantizations of a model share. Routers
     never mix two shapes under one name. Empty when the backend doesn't say.
     """
+    weight_bytes: _builtins.int
+    """The size of its weights, in bytes."""
     host_bytes: _builtins.int
     """Host memory held now, in bytes."""
     device_bytes: _builtins.int
@@ -409,6 +412,7 @@ class ModelStatus(_message.Message):
         capabilities: _abc.Iterable[Global___Capability.ValueType] | None = ...,
         fingerprint: _builtins.str = ...,
         shape: _builtins.str = ...,
+        weight_bytes: _builtins.int = ...,
         host_bytes: _builtins.int = ...,
         device_bytes: _builtins.int = ...,
         required_bytes: _builtins.int = ...,
@@ -426,7 +430,7 @@ class ModelStatus(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["fit", b"fit", "resumption", b"resumption", "speed", b"speed"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["aliases", b"aliases", "architecture", b"architecture", "backend", b"backend", "capabilities", b"capabilities", "chat_format", b"chat_format", "context", b"context", "conversations", b"conversations", "device_bytes", b"device_bytes", "fingerprint", b"fingerprint", "fit", b"fit", "format", b"format", "host_bytes", b"host_bytes", "kv_tokens", b"kv_tokens", "kv_used_tokens", b"kv_used_tokens", "last_error", b"last_error", "loading", b"loading", "name", b"name", "parameters", b"parameters", "pausable", b"pausable", "quantization", b"quantization", "required_bytes", b"required_bytes", "resumption", b"resumption", "shape", b"shape", "slots", b"slots", "speed", b"speed", "state", b"state", "steps", b"steps", "work", b"work"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aliases", b"aliases", "architecture", b"architecture", "backend", b"backend", "capabilities", b"capabilities", "chat_format", b"chat_format", "context", b"context", "conversations", b"conversations", "device_bytes", b"device_bytes", "fingerprint", b"fingerprint", "fit", b"fit", "format", b"format", "host_bytes", b"host_bytes", "kv_tokens", b"kv_tokens", "kv_used_tokens", b"kv_used_tokens", "last_error", b"last_error", "loading", b"loading", "name", b"name", "parameters", b"parameters", "pausable", b"pausable", "quantization", b"quantization", "required_bytes", b"required_bytes", "resumption", b"resumption", "shape", b"shape", "slots", b"slots", "speed", b"speed", "state", b"state", "steps", b"steps", "weight_bytes", b"weight_bytes", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -95,6 +95,7 @@ class StatusReporter:
                 for each in Capability
                 if each in facts.capabilities
             )
+            status.weight_bytes = facts.weight_bytes
             status.host_bytes = 0 if model.state is ResidencyState.COLD else facts.weight_bytes
             cached = self._conversations(model, facts)
             for conversation, size in islice(cached, MAX_CONVERSATIONS):

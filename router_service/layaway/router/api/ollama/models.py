@@ -90,7 +90,7 @@ def _entry(model: worker_pb2.ModelStatus) -> Json:
     return {
         "name": name,
         "model": name,
-        "size": model.required_bytes,
+        "size": model.weight_bytes or model.required_bytes,
         "digest": hashlib.sha256((model.fingerprint or name).encode()).hexdigest(),
         "details": _details(model),
     }
