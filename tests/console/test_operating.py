@@ -135,6 +135,7 @@ def test_a_model_is_added_and_removed(page, operator):
     form.get_by_label("Name").fill("<b>new</b>")
     press(form, "Add model")
     expect(notice(page)).to_have_text("Added <b>new</b>.")
+    expect(page.locator(".notice.failed")).to_have_count(0)
     expect(source).to_have_value("")
     assert operator.generate("Hi", model="<b>new</b>", max_tokens=1).route.worker == "cpu"
 

@@ -1,14 +1,12 @@
 """The commands that run a server."""
 
 import json
-import logging
 import os
 import signal
 import subprocess
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from importlib import import_module
 from typing import Annotated, Any
 
@@ -36,14 +34,11 @@ from layaway.cli.terminal import note
 from layaway.router.fleet.devices import LocalDevice
 from layaway.router.fleet.spawning import SpareProcess
 from layaway.router.joining.tokens import JoinToken
-from layaway.shared.addresses import join_address
 from layaway.shared.errors import ConfigurationError
 from layaway.shared.runtime.importing import without_collections
 from layaway.shared.runtime.logs import configure_logs
 from layaway.shared.settings import Settings
 from layaway.shared.settings.source import SettingsSource
-
-log = logging.getLogger(__name__)
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -82,7 +77,7 @@ def serve(context: typer.Context, models: Models = None, **flags: Any) -> None:
     from layaway.router import server
 
     has_a_model = _fetch_models(settings) or bool(settings.workers or settings.upstreams)
-    server.serve(settings, local, partial(_say_ready, settings), has_a_model, source, spare)
+    server.serve(settings, local, has_a_model=has_a_model, source=source, spare=spare)
 
 
 @with_settings(MODELS, STATE, NAME, SERVER, SECURITY)
@@ -154,12 +149,6 @@ def find_devices(specs: list[str]) -> list[LocalDevice]:
         with needs_extra("all"):
             raise ModuleNotFoundError(name=cause.rpartition(" ")[2].strip("'"))
     raise ConfigurationError(cause or f"listing the devices failed with code {answer.returncode}")
-
-
-def _say_ready(settings: Settings, _grpc_port: int, http_port: int) -> None:
-    host = "localhost" if settings.host in ("0.0.0.0", "::") else settings.host
-    scheme = "https" if settings.tls_cert else "http"
-    log.info("ready; the console is at %s://%s", scheme, join_address(host, http_port))
 
 
 def _reloadable(read: Callable[[], Settings]) -> SettingsSource:

@@ -36,6 +36,7 @@ from layaway.router.scheduling.scheduler import Scheduler
 from layaway.shared.errors import FailedPrecondition
 from layaway.shared.runtime import server
 from layaway.shared.runtime.auth import Caller, PublicGate
+from layaway.shared.runtime.listeners import join_address
 from layaway.shared.runtime.reloading import Reloaded
 from layaway.shared.runtime.service import Service
 from layaway.shared.settings import Settings
@@ -58,7 +59,13 @@ def serve(
 ) -> None:
     """With `local` it is `layaway serve`, which runs those devices' workers and the scorer."""
     router = partial(Router, settings, local, has_a_model=has_a_model, spare=spare)
-    server.run(router, settings, on_listening, source)
+    server.run(router, settings, on_listening or partial(_say_ready, settings), source)
+
+
+def _say_ready(settings: Settings, _grpc_port: int, http_port: int) -> None:
+    host = "localhost" if settings.host in ("0.0.0.0", "::") else settings.host
+    scheme = "https" if settings.tls_cert else "http"
+    log.info("ready; the console is at %s://%s", scheme, join_address(host, http_port))
 
 
 class Router(Service):
