@@ -163,6 +163,8 @@ def test_a_front_end_finds_the_models_and_what_they_can_do(llama, http, sdk, grp
     assert "thinking" in llama.show("reasoner").capabilities
     llama.chat("toy", user("say(Hi)"))
     described = grpc_client.describe("toy")
+    listed = {each.model: each.size for each in llama.list().models}
+    assert listed["toy:latest"] == described.status.weight_bytes > 0
     assert llama.show("toy").template == described.chat_template != ""
     assert not described.status.conversations
 

@@ -7,10 +7,11 @@ from layaway.shared.errors import LayawayError, TooLong
 
 
 def ollama_error(error: LayawayError) -> Json:
-    if isinstance(error, TooLong) and error.index is None:
-        # Clients know a prompt's overflow by these words.
+    if isinstance(error, TooLong):
+        # Clients know an overflow by these words.
         excess = max(error.tokens - error.context, 1)
-        return {"error": f"prompt too long; exceeded max context length by {excess} tokens"}
+        which = "" if error.index is None else f"; {error}"
+        return {"error": f"prompt too long; exceeded max context length by {excess} tokens{which}"}
     return {"error": message_of(error)}
 
 
