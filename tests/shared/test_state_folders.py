@@ -36,7 +36,15 @@ def test_a_server_that_is_opened_to_the_network_keeps_its_folder(first):
     assert folder_of("c", grpc_port=7002) == first / "2"
 
 
-def test_a_start_that_found_its_port_taken_doesnt_mislead_the_next(first):
+@pytest.mark.parametrize("host", ["127.0.0.1", "0.0.0.0"])
+def test_a_start_that_found_its_port_taken_doesnt_mislead_the_next(first, host):
     with running("a"):
-        assert folder_of("b") == first / "2"
-    assert folder_of("b") == first
+        assert folder_of("b", host=host) == first / "2"
+    assert folder_of("b", host=host) == first
+
+
+def test_nor_does_it_take_a_stopped_servers_folder_from_it(first):
+    with running("a"):
+        assert folder_of("b", grpc_port=7001) == first / "2"
+        folder_of("b")
+    assert folder_of("c", grpc_port=7001) == first / "2"

@@ -44,13 +44,13 @@ def claim_state_dir(settings: Settings, device: str) -> Path:
     # A folder that can't be written or locked is used as it is, and its store reports the errors.
     with suppress(OSError):
         record = owner.model_dump_json()
-        for each, same_address in _candidates(first, device, owner):
+        for each, same_port in _candidates(first, device, owner):
             if _lock(each / device, record):
                 if each != first:
                     log.info("using %s, as %s is another server's", each / device, first / device)
                 return each
-            if same_address and settings.grpc_port:
-                # This start will find its port taken. A record of it would mislead the next one.
+            if same_port and settings.grpc_port:
+                # This start will likely find its port taken, and its record would mislead the next.
                 record = ""
     return first
 
@@ -58,7 +58,7 @@ def claim_state_dir(settings: Settings, device: str) -> Path:
 def _candidates(first: Path, device: str, owner: _Owner) -> Iterator[tuple[Path, bool]]:
     """Those last used at this address, on this port or with these models, then those with no owner.
 
-    Each comes with whether it was last used at this address.
+    Each comes with whether it was last used on this port.
     """
     likeness = {}
     for each in (first, *sorted(first.glob("[0-9]*"))):
@@ -67,7 +67,7 @@ def _candidates(first: Path, device: str, owner: _Owner) -> Iterator[tuple[Path,
             likeness[each] = owner.likeness(last)
     alike = [each for each in likeness if any(likeness[each])]
     for each in sorted(alike, key=likeness.__getitem__, reverse=True):
-        yield each, likeness[each][0]
+        yield each, likeness[each][1]
     for number in count(1):
         if (each := first if number == 1 else first / str(number)) not in likeness:
             yield each, False
@@ -82,5 +82,6 @@ def _lock(folder: Path, record: str) -> bool:
     except BlockingIOError:
         os.close(file)
         return False
-    os.ftruncate(file, os.write(file, record.encode()))
+    if record:
+        os.ftruncate(file, os.write(file, record.encode()))
     return True
