@@ -95,6 +95,18 @@ def test_each_refused_file_is_named_with_its_reason_and_the_rest_are_kept(desk, 
     expect(attached(desk)).to_have_count(8)
 
 
+def test_a_message_isnt_sent_when_the_picture_that_it_waited_for_is_refused(desk):
+    desk.model.select_option("seeing")
+    desk.box.fill("What is this?")
+    desk.box.evaluate(f"""(box) => {{
+        ({HAND_OVER})(box, ["paste", "broken.png", [1, 2, 3]]);
+        box.dispatchEvent(new KeyboardEvent("keydown", {{ key: "Enter", bubbles: true }}));
+    }}""")
+    expect(desk.notice).to_contain_text("broken.png")
+    expect(desk.box).to_have_value("What is this?")
+    expect(desk.questions).to_have_count(0)
+
+
 def test_a_model_that_reads_only_text_gets_no_pictures(desk):
     refusal = f"{TOY} doesn't read pictures, but seeing on cpu does."
     expect(desk.button("Attach pictures")).to_be_disabled()

@@ -47,7 +47,7 @@ class ChatPane {
     mayAttach: () => this.#takesPictures(),
     attach: (files) => this.#attach(files),
     detach: (id) => this.#changeDraft({ pictures: this.#chat.draft.pictures.filter((each) => each.id !== id) }),
-    send: () => this.#attaching.then(() => this.#send()),
+    send: () => this.#send(),
     stop: () => this.#interrupt("stopped"),
   });
 
@@ -100,7 +100,11 @@ class ChatPane {
     this.#composer.showChoices(status, this.#chat);
   }
 
-  #send() {
+  async #send() {
+    const earlier = this.#notice;
+    await this.#attaching;
+    // A picture was refused meanwhile, and the message may make no sense without it.
+    if (this.#notice && this.#notice !== earlier) return;
     const { text, pictures } = this.#chat.draft;
     if (text.trim() || pictures.some(({ url }) => url)) this.#ask(askDraft);
   }
