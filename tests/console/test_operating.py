@@ -63,6 +63,17 @@ def notice(page):
     return page.locator(".notice p").last
 
 
+@pytest.mark.parametrize("name", ["Workers", "Models"])
+def test_tab_reaches_every_control(page, name):
+    controls = open_view(page, name).locator("button:enabled:visible, input:visible")
+    controls.first.focus()
+    reached = set()
+    for _ in range(2 * controls.count()):
+        reached.add(controls.evaluate_all("(all) => all.indexOf(document.activeElement)"))
+        page.keyboard.press("Tab")
+    assert reached - {-1} == set(range(controls.count()))
+
+
 def test_a_model_is_loaded_and_unloaded_and_memory_follows(page, operator):
     operator.unload("toy", worker="cpu")
     worker = card(page, "Workers", "cpu")

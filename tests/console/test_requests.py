@@ -189,9 +189,9 @@ def test_a_link_opens_a_request_whose_candidates_can_be_told_apart(visit, router
 
 
 @pytest.mark.parametrize("reading", ["hover", "focus", "click"])
-def test_the_list_holds_still_while_it_is_read(visit, router, reading):
+def test_the_list_holds_still_while_it_is_read(visit, router, size, reading):
     request_id = ask(router)
-    requests = Requests(visit(router, "operator"))
+    requests = Requests(visit(router, "operator", size))
     line = requests.entry(request_id).locator(".line")
     getattr(line, reading)()
     if reading != "hover":

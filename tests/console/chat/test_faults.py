@@ -29,8 +29,8 @@ def pair(tmp_path):
         yield router
 
 
-def test_a_reply_says_that_it_moved_when_its_worker_is_killed(visit, pair):
-    chat = Chat(visit(pair), "m")
+def test_a_reply_says_that_it_moved_when_its_worker_is_killed(visit, pair, size):
+    chat = Chat(visit(pair, size=size), "m")
     for name in NAMES:
         chat.device.select_option(name)
         chat.ask("say(Here.)")
@@ -57,8 +57,6 @@ def test_a_reply_says_that_it_moved_when_its_worker_is_killed(visit, pair):
     )
     expect(chat.reply.locator(".pill")).to_have_text(second)
     expect(chat.device.locator("option", has_text=first)).to_have_text(f"{first} (unavailable)")
-    expect(note).to_be_in_viewport()
-    chat.page.set_viewport_size(PHONE)
     expect(note).to_be_in_viewport()
 
 
@@ -100,7 +98,7 @@ def test_the_choice_stays_through_an_outage_which_gets_plain_words(visit, tmp_pa
         expect(desk.notice).to_contain_text("No worker can answer right now.")
 
 
-def test_the_first_answer_shows_starting_loading_and_queued(visit, tmp_path):
+def test_the_first_answer_shows_starting_loading_and_queued(visit, tmp_path, size):
     """The first request starts the worker. Each stage is held open by a file."""
     start, load, step = (tmp_path / name for name in ("start", "load", "step"))
     (tmp_path / "sitecustomize.py").write_text(
@@ -115,17 +113,17 @@ def test_the_first_answer_shows_starting_loading_and_queued(visit, tmp_path):
     server = Process(tmp_path, "serve", "--device=cpu", models=models, **PATIENT)
     server.env["PYTHONPATH"] += f":{tmp_path}"
     with server:
-        desk, phone = (Chat(visit(server, size=it), "m") for it in (DESKTOP, PHONE))
-        desk.send("Go on without end")
-        expect(desk.progress).to_have_text("Starting cpu")
+        first, second = (Chat(visit(server, size=size), "m") for _ in range(2))
+        first.send("Go on without end")
+        expect(first.progress).to_have_text("Starting cpu")
         start.touch()
-        expect(desk.progress).to_have_text("Loading m on cpu")
+        expect(first.progress).to_have_text("Loading m on cpu")
         load.touch()
-        expect(desk.progress).to_have_text("m on cpu")
+        expect(first.progress).to_have_text("m on cpu")
         step.unlink()
-        phone.send("say(Second)")
-        expect(phone.progress).to_have_text("Queued for a free slot")
-        desk.button("Stop").click()
+        second.send("say(Second)")
+        expect(second.progress).to_have_text("Queued for a free slot")
+        first.button("Stop").click()
         step.touch()
-        expect(phone.answers).to_have_text("Second")
-        expect(phone.progress).to_have_count(0)
+        expect(second.answers).to_have_text("Second")
+        expect(second.progress).to_have_count(0)

@@ -34,21 +34,21 @@ def test_a_reply_names_its_model_when_any_would_do_and_links_to_its_timeline(des
     expect(desk.model.locator("option", has_text="embedder")).to_have_count(0)
 
 
-def test_markup_stays_text_wherever_it_appears(desk):
-    desk.button("System prompt").click()
-    desk.pane.get_by_role("textbox", name="System prompt").fill(MARKUP)
-    desk.ask(f"say(<think>{MARKUP}</think>{MARKUP})")
-    expect(desk.answers).to_have_text(MARKUP)
-    expect(desk.reply.locator(".reasoning .markdown")).to_have_text(MARKUP)
-    expect(desk.questions).to_contain_text(MARKUP)
+def test_markup_stays_text_wherever_it_appears(chat):
+    chat.button("System prompt").click()
+    chat.pane.get_by_role("textbox", name="System prompt").fill(MARKUP)
+    chat.ask(f"say(<think>{MARKUP}</think>{MARKUP})")
+    expect(chat.answers).to_have_text(MARKUP)
+    expect(chat.reply.locator(".reasoning .markdown")).to_have_text(MARKUP)
+    expect(chat.questions).to_contain_text(MARKUP)
     refusal = {"error": {"message": MARKUP, "code": "invalid_argument"}}
-    desk.page.route("**/v1/chat/completions", lambda route: route.fulfill(status=400, json=refusal))
-    desk.ask("Again")
-    expect(desk.notice).to_contain_text(
+    chat.page.route("**/v1/chat/completions", lambda route: route.fulfill(status=400, json=refusal))
+    chat.ask("Again")
+    expect(chat.notice).to_contain_text(
         f"refused the message. Your message is back in the box.{MARKUP}"
     )
-    assert desk.pane.locator("img, i, b:text-is('bold')").count() == 0
-    assert desk.page.title() != "run"
+    assert chat.pane.locator("img, i, b:text-is('bold')").count() == 0
+    assert chat.page.title() != "run"
 
 
 def test_reasoning_is_folded_and_code_is_rendered_and_copied(chat):
