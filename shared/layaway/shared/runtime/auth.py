@@ -40,7 +40,9 @@ class Caller:
 
     def require_operator(self, action: str) -> None:
         if not self.operator:
-            raise PermissionDenied(f"{action} needs the operator's key, not a user's")
+            raise PermissionDenied(
+                f"{action} needs the operator's key: give the server's --operator-key as your key"
+            )
 
     def metadata(self) -> tuple[tuple[str, str], ...]:
         """What a router adds to the calls that it makes for this caller."""
