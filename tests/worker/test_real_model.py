@@ -9,7 +9,10 @@ from tests.support.stack import Process
 
 @pytest.fixture(scope="module")
 def stub(tmp_path_factory, smol):
-    with Process(tmp_path_factory.mktemp("smol"), "worker", f"m={smol}", ctx=1024) as worker:
+    # An evaluation of several steps takes KV cells between a reply's, which changes the order of
+    # that reply's sums. So its steps mustn't shrink when the machine is busy.
+    models = {"m": {"source": smol, "prefill_chunk": 64}}
+    with Process(tmp_path_factory.mktemp("smol"), "worker", models=models, ctx=1024) as worker:
         yield worker.stub
 
 
