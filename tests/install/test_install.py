@@ -7,10 +7,10 @@ import zipfile
 import httpx2
 import pytest
 
-from layaway.v1 import scorer_pb2
+from layaway.v1 import router_pb2, scorer_pb2
 from tests.install.environments import Environment, requirements, run, write_floors
-from tests.support.calls import reply
-from tests.support.stack import ROOT
+from tests.support.calls import refused, reply
+from tests.support.stack import ROOT, Process
 
 QUESTION = "What is the capital of France?"
 CODING = "Write a Python function that sorts a list."
@@ -91,11 +91,13 @@ def test_the_worker_extra_alone_replies(worker):
     assert "Paris" in reply(worker.stub, QUESTION).text
 
 
-def test_serve_names_a_missing_extra_before_it_fetches_a_model(worker, tmp_path):
-    with pytest.raises(AssertionError, match="needs the extra 'all'") as refusal:
-        run(worker.command[0], "serve", tmp_path)
-
-    assert "starting without the model" not in str(refusal.value)
+def test_the_worker_extra_alone_serves_and_names_what_inviting_needs(worker, tmp_path, smol):
+    server = Process(tmp_path, "serve", smol, threads=1, ctx=512, env={"PYTHONPATH": ""})
+    server.command[0] = worker.command[0]
+    with server:
+        assert "Paris" in reply(server.stub, QUESTION).text
+        with refused("FAILED_PRECONDITION", "needs the extra 'router'"):
+            server.stub.Invite(router_pb2.InviteRequest())
 
 
 def test_the_router_extra_alone_relays(router):

@@ -8,8 +8,8 @@ from typing import Annotated
 
 import typer
 
-from layaway.cli.extras import needs_extra
 from layaway.cli.fleet import AsJson
+from layaway.shared.extras import needs_extra
 from layaway.shared.folders import cache_dir
 from layaway.shared.sizes import human_size
 

@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from layaway.cli.extras import needs_extra
 from layaway.cli.terminal import complain, note
+from layaway.shared.extras import needs_extra
 from layaway.shared.sizes import human_size
 
 

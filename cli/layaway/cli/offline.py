@@ -7,10 +7,10 @@ from typing import Annotated, Any
 
 import typer
 
-from layaway.cli.extras import needs_extra
 from layaway.cli.flags import LAYA, POLICY, SCORING, read_settings, with_settings
 from layaway.cli.terminal import printable
 from layaway.shared.errors import InvalidArgument
+from layaway.shared.extras import needs_extra
 from layaway.shared.runtime.logs import configure_logs
 from layaway.shared.settings.server import ServerSettings
 from layaway.shared.text import replace_surrogates

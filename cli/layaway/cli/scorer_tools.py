@@ -5,9 +5,9 @@ from typing import Annotated, Any
 
 import typer
 
-from layaway.cli.extras import needs_extra
 from layaway.cli.flags import LAYA, panel, read_settings, with_settings
 from layaway.cli.terminal import printable
+from layaway.shared.extras import needs_extra
 from layaway.shared.runtime.logs import configure_logs
 
 _Files = Annotated[

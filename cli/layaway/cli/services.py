@@ -13,7 +13,6 @@ from typing import Annotated, Any
 import typer
 
 from layaway.cli import prefetch
-from layaway.cli.extras import needs_extra
 from layaway.cli.flags import (
     JOINED,
     LAYA,
@@ -35,6 +34,7 @@ from layaway.router.fleet.devices import LocalDevice
 from layaway.router.fleet.spawning import SpareProcess
 from layaway.router.joining.tokens import JoinToken
 from layaway.shared.errors import ConfigurationError
+from layaway.shared.extras import needs_extra
 from layaway.shared.runtime.importing import without_collections
 from layaway.shared.runtime.logs import configure_logs
 from layaway.shared.settings import Settings

@@ -26,6 +26,7 @@ from layaway.router.joining.roster import Roster, new_identity
 from layaway.router.joining.tokens import JoinToken
 from layaway.shared import limits
 from layaway.shared.errors import ConfigurationError, LayawayError
+from layaway.shared.extras import needs_extra
 from layaway.shared.runtime.listeners import is_loopback, peer_host
 from layaway.v1 import fleet_pb2 as pb
 from layaway.v1 import fleet_pb2_grpc, router_pb2
@@ -119,7 +120,8 @@ class Membership:
 
     async def _open(self) -> None:
         # Most servers never invite anyone, and needn't load the library for certificates.
-        from layaway.router.joining.authority import Authority
+        with needs_extra("router"):
+            from layaway.router.joining.authority import Authority
 
         async with self._opening:
             self._authority = Authority(self._folder)
