@@ -1,4 +1,4 @@
-"""The services are optional, and slow to import, so each command imports only its own."""
+"""Names the extra to install when an optional package is missing."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
