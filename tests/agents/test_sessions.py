@@ -8,6 +8,7 @@ import json
 import os
 import re
 import subprocess
+from collections import defaultdict
 from itertools import pairwise
 from pathlib import Path
 
@@ -122,6 +123,21 @@ def log_lines(stack, start, service):
     return [line for line in lines if line["service"].startswith(service)]
 
 
+def cached_shares(lines):
+    """For each request after the first, the share of the prompt before it that was reused.
+
+    A reply that moves is logged by each worker that wrote part of it. The least share counts.
+    """
+    requests = defaultdict(list)
+    for line in lines:
+        if "reused" in line:
+            requests[line["request_id"]].append(line)
+    return {
+        parts[0]["request_id"]: min(part["reused"] for part in parts) / before[0]["prompt"]
+        for before, parts in pairwise(requests.values())
+    }
+
+
 @pytest.mark.parametrize(
     ("kind", "model"), [(Codex, "toy"), (PatchingCodex, "gpt-5.5"), (Opencode, "toy")]
 )
@@ -135,17 +151,12 @@ def test_a_session_edits_a_file_survives_a_dead_worker_and_stays_cached(
     assert done.returncode == 0, done.stderr
     assert "All done." in done.stdout, done.stderr
     assert agent.notes.read_text() == "edits-3\n"
-    moves = [line for line in log_lines(stack, start, "router") if "which died" in line["message"]]
-    assert len(moves) == 1
-    turns = [line for line in log_lines(stack, start, "worker") if "reused" in line]
-    assert len(turns) == TURNS + 2
-    shares = [
-        turn["reused"] / before["prompt"]
-        for before, turn in pairwise(turns)
-        if turn["request_id"] != moves[0]["request_id"]
-    ]
+    failovers = [it for it in log_lines(stack, start, "router") if "which died" in it["message"]]
+    assert len(failovers) == 1
+    shares = cached_shares(log_lines(stack, start, "worker"))
+    del shares[failovers[0]["request_id"]]
     assert len(shares) == TURNS
-    assert min(shares) >= 0.98, shares
+    assert min(shares.values()) >= 0.98, shares
 
 
 def test_codex_recognises_an_overflow(stack, tmp_path):
