@@ -7,27 +7,23 @@ from typing import Any
 
 from layaway.shared import limits
 from layaway.shared.errors import InvalidArgument, LayawayError, drop_tracebacks
+from layaway.shared.runtime.streams import stream_of
 from layaway.v1 import generation_pb2 as pb
 
 Events = AsyncGenerator[pb.GenerateResponse, None]
 Emit = Callable[[pb.GenerateResponse], None]
 
 
-async def events_of(write: Callable[[Emit], Coroutine[Any, Any, pb.Result]]) -> Events:
+def events_of(write: Callable[[Emit], Coroutine[Any, Any, pb.Result]]) -> Events:
     """`write` runs in a task of its own, so a client that stops reading holds no slot.
 
     What waits for such a client is one reply at most, which the model's context bounds.
     """
-    events: asyncio.Queue[pb.GenerateResponse | None] = asyncio.Queue()
-    running = asyncio.create_task(write(events.put_nowait))
-    running.add_done_callback(lambda _: events.put_nowait(None))
-    try:
-        while (event := await events.get()) is not None:
-            yield event
-        yield pb.GenerateResponse(result=running.result())
-    finally:
-        running.cancel()
-        await asyncio.gather(running, return_exceptions=True)
+
+    async def to_the_end(emit: Emit) -> pb.GenerateResponse:
+        return pb.GenerateResponse(result=await write(emit))
+
+    return stream_of(to_the_end)
 
 
 async def whole_reply(events: Events) -> pb.GenerateOnceResponse:

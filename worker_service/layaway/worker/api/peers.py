@@ -3,8 +3,9 @@
 import asyncio
 import re
 import uuid
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing, closing
+from functools import partial
 
 import grpc
 
@@ -12,6 +13,7 @@ from layaway.shared import limits
 from layaway.shared.errors import InvalidArgument, NotFound, PeerUnreachable
 from layaway.shared.runtime.auth import Caller
 from layaway.shared.runtime.channels import open_channel
+from layaway.shared.runtime.streams import stream_of
 from layaway.shared.settings.server import ServerSettings
 from layaway.v1 import generation_pb2 as pb
 from layaway.v1 import worker_pb2, worker_pb2_grpc
@@ -54,35 +56,32 @@ async def fetch_state(
             yield pb.StateChunk(data=chunk)
 
 
-async def pull_state(
+def pull_state(
     worker: Worker, settings: ServerSettings, request: worker_pb2.PullStateRequest
 ) -> AsyncGenerator[worker_pb2.PullStateResponse, None]:
+    return stream_of(partial(_pull, worker, settings, request))
+
+
+async def _pull(
+    worker: Worker,
+    settings: ServerSettings,
+    request: worker_pb2.PullStateRequest,
+    emit: Callable[[worker_pb2.PullStateResponse], None],
+) -> worker_pb2.PullStateResponse:
     if not _HOST_AND_PORT.fullmatch(request.address):
         raise InvalidArgument(f"address must be HOST:PORT, not {request.address[:80]!r}")
     if not re.fullmatch(r"[\w-]{1,256}", request.ticket, re.ASCII):
         raise InvalidArgument("ticket must be one that OfferState gave")
-    arrivals: asyncio.Queue[int | None] = asyncio.Queue()
 
     async def parts() -> AsyncGenerator[pb.RestoreStateRequest, None]:
         yield pb.RestoreStateRequest(model=request.model, keep_identity=True, activate=True)
         async with aclosing(_fetch(request, settings)) as chunks:
             async for data in chunks:
-                arrivals.put_nowait(len(data))
+                emit(worker_pb2.PullStateResponse(received_bytes=len(data)))
                 yield pb.RestoreStateRequest(data=data)
 
-    async def restore() -> pb.RestoreStateResponse:
-        async with aclosing(parts()) as upload:
-            return await restore_state(worker, upload)
-
-    restoring = asyncio.create_task(restore())
-    restoring.add_done_callback(lambda _: arrivals.put_nowait(None))
-    try:
-        while (size := await arrivals.get()) is not None:
-            yield worker_pb2.PullStateResponse(received_bytes=size)
-        yield worker_pb2.PullStateResponse(restored=restoring.result())
-    finally:
-        restoring.cancel()
-        await asyncio.gather(restoring, return_exceptions=True)
+    async with aclosing(parts()) as upload:
+        return worker_pb2.PullStateResponse(restored=await restore_state(worker, upload))
 
 
 async def _fetch(
