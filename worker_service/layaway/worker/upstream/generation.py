@@ -56,11 +56,15 @@ async def _write(adapter: Adapter, message: pb.GenerateRequest, emit: Emit) -> p
     reply = UpstreamReply(request, adapter.upstream.name)
     estimate = wire.estimate_text_tokens(message)
     async with adapter.admit(replica, message.device, estimate, message.expected_tokens) as call:
-        if request.reply.max_tokens == 0:
-            reply.add(ReplyChunk(finish_reason=pb.FINISH_REASON_LENGTH))
-        else:
-            await _relay(adapter, replica, call, reply, emit)
-        result = reply.result(estimate)
+        try:
+            if request.reply.max_tokens == 0:
+                reply.add(ReplyChunk(finish_reason=pb.FINISH_REASON_LENGTH))
+            else:
+                await _relay(adapter, replica, call, reply, emit)
+            result = reply.result(estimate)
+        except BaseException:
+            _record_unfinished(replica, call, estimate)
+            raise
     result.model, result.worker = replica.name, adapter.name
     _record(replica, call, result, len(message.resume_ids))
     replica.learn_speed(call, result.usage, reply.prefill_seconds)
@@ -120,6 +124,13 @@ def _record(replica: UpstreamReplica, call: UpstreamCall, result: pb.Result, res
         "reasoning": usage.reasoning_tokens,
     }
     metrics.record_reply(replica.name, counts, timings.prefill_seconds, timings.decode_seconds)
+
+
+def _record_unfinished(replica: UpstreamReplica, call: UpstreamCall, prompt_tokens: int) -> None:
+    """An upstream gives its counts at a reply's end, so the prompt's is an estimate."""
+    if call.first_token_at:
+        counts = {"prompt": prompt_tokens, "generated": call.work.generated_tokens}
+        metrics.record_reply(replica.name, counts, call.first_token_at - call.began_at, None)
 
 
 async def _remember(
