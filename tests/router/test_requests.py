@@ -172,7 +172,9 @@ def test_after_a_failed_activation_requests_go_elsewhere(router):
 @pytest.mark.parametrize("session", ["", "chat"])
 def test_a_conversation_stays_with_its_cache(router, home, session):
     activate(router, "twin")
-    request = greedy(f"{home} {session} {STORY}", model="twin", device=home, session=session)
+    # With one token to write, the cache decides, and not the noise in the workers' speeds.
+    fields = {"model": "twin", "device": home, "session": session, "max_tokens": 1}
+    request = greedy(f"{home} {session} {STORY}", **fields)
     result = router.stub.GenerateOnce(request).result
     for _ in range(3):
         request, before = next_turn(request, result), result.usage.prompt_tokens
@@ -218,6 +220,14 @@ def test_a_large_state_is_saved_cleared_and_restored_through_a_default_client(ro
     assert (restored.worker, restored.rebuilt) == (other, False)
     following = router.stub.GenerateOnce(next_turn(request, first)).result
     assert following.usage.reused_tokens >= first.usage.prompt_tokens
+
+
+def test_a_cleared_session_no_longer_counts_as_cached(router):
+    request = greedy("Cleared. " + STORY, model="twin", session="gone", cache_salt="gone")
+    following = next_turn(request, router.stub.GenerateOnce(request).result)
+    assert any(each.cached_tokens for each in router.stub.Route(following).route.candidates)
+    router.stub.ClearState(pb.ClearStateRequest(session="gone"))
+    assert not any(each.cached_tokens for each in router.stub.Route(following).route.candidates)
 
 
 def test_a_state_that_is_refused_is_answered_while_its_upload_is_still_open(router):
@@ -326,7 +336,7 @@ def test_a_client_that_stops_reading_holds_no_slot(router):
 def test_a_second_router_sees_the_first_ones_work_and_caches(router, tmp_path):
     addresses = [each.address for each in router.workers]
     activate(router, "twin")
-    request = greedy("Shared. " + STORY, model="twin", device="slow")
+    request = greedy("Shared. " + STORY, model="twin", device="slow", max_tokens=1)
     first = router.stub.GenerateOnce(request).result
     with Process(tmp_path, "router", worker=addresses) as second:
         assert second.stub.GenerateOnce(next_turn(request, first)).result.worker == "slow"

@@ -14,6 +14,7 @@ import trustme
 
 from layaway.v1 import generation_pb2 as pb
 from layaway.v1 import router_pb2, worker_pb2
+from tests.support.scripted import scripted
 from tests.support.stack import Process, wait_until
 from tests.support.stand_in import TEXT, StandIn, after, answer, hang
 
@@ -386,6 +387,32 @@ def test_a_worker_stands_for_an_upstream_with_mutual_tls_and_a_key_from_a_variab
             secure.key = "rotated"
             outage = wait_until(lambda: worker.stub.GetInfo(worker_pb2.GetInfoRequest()).outage)
             assert "check its api_key" in outage and "secret" not in outage + worker.log
+
+
+def test_the_tokens_of_a_reply_that_is_cut_off_are_counted(tmp_path):
+    with StandIn() as stand_in, Process(tmp_path, "worker", upstream=stand_in.url) as worker:
+        stand_in.faults = [after(5)]
+        with pytest.raises(grpc.RpcError):
+            worker.stub.GenerateOnce(ask())
+        assert worker.metric("layaway_worker_generated_tokens_total", model="m") == 5
+
+
+def test_only_a_session_on_an_upstream_is_one_that_cant_be_saved(tmp_path):
+    def saving(session):
+        with pytest.raises(grpc.RpcError) as refusal:
+            list(router.stub.SaveState(pb.SaveStateRequest(session=session)))
+        return refusal.value.code()
+
+    with (
+        StandIn() as stand_in,
+        Process(tmp_path, "worker", upstream=stand_in.url) as adapter,
+        Process(tmp_path, "worker", "--device=cpu", models={"own": scripted()}) as ours,
+        Process(tmp_path, "router", worker=[adapter.address, ours.address]) as router,
+    ):
+        wait_until(lambda: len(router.stub.ListModels(router_pb2.ListModelsRequest()).models) == 2)
+        router.stub.GenerateOnce(ask(session="theirs"))
+        assert saving("unknown") is Code.NOT_FOUND
+        assert saving("theirs") is Code.UNIMPLEMENTED
 
 
 def test_the_adapter_sends_its_headers_before_the_first_token(tmp_path):

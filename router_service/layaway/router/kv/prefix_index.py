@@ -61,6 +61,12 @@ class PrefixIndex:
                 replica.drop_notes()
         self._expire(now)
 
+    def drop_session_notes(self, worker: WorkerView, model: str, session: int) -> None:
+        """The worker has cleared the session: of one model, or of all if `model` is empty."""
+        for name in [model] if model else self._by_model:
+            if replica := self._replica(worker, name):
+                replica.drop_notes(session)
+
     def lookup(self, request: Request) -> dict[WorkerView, CacheHit]:
         replicas = self._by_model.get(request.model, {})
         found = (replica.find(worker, request) for worker, replica in replicas.items())
@@ -120,9 +126,11 @@ class _ReplicaIndex:
         if conversation := self._noted.pop(attempt, None):
             self._remove(conversation)
 
-    def drop_notes(self) -> None:
-        for attempt in list(self._noted):
-            self.drop_note(attempt)
+    def drop_notes(self, session: int | None = None) -> None:
+        """All of them, or those of one session."""
+        for attempt, conversation in list(self._noted.items()):
+            if session in (None, conversation.session):
+                self.drop_note(attempt)
 
     def find(self, worker: WorkerView, request: Request) -> CacheHit | None:
         tokens, prefixes = 0, request.prefix_hashes

@@ -122,6 +122,9 @@ class Sessions:
             with self._scheduler.using(worker.view, request.model):
                 link = await worker.connect()
                 response = await link.ask(link.worker.ClearState, request, caller)
+                if request.session:
+                    session = session_hash(caller.tenant, request.session)
+                    self._index.drop_session_notes(worker.view, request.model, session)
                 await worker.refresh()
         except (ModelNotFound, Unimplemented):
             return 0
@@ -146,10 +149,11 @@ class Sessions:
             held = self._index.session(worker.view, name, session)
             return held.tokens if held else 0
 
-        def likelihood(location: tuple[str, WorkerHandle]) -> tuple[bool, int, bool]:
+        def likelihood(location: tuple[str, WorkerHandle]) -> tuple[bool, int, bool, bool]:
             name, worker = location
             is_latest = self._latest_worker.get((name, session)) == worker.name
-            return is_latest, tokens(name, worker), worker.link is not None
+            saves = worker.view.replicas[name].saves_state
+            return is_latest, tokens(name, worker), saves, worker.link is not None
 
         # A remote worker that went down with the session is listed, so that the error names it.
         found = [
