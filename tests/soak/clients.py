@@ -2,27 +2,27 @@
 
 import json
 import time
+import uuid
 import zlib
 from collections import Counter
-from contextlib import contextmanager, suppress
-from itertools import islice
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager, nullcontext, suppress
+from itertools import cycle, islice
 from random import Random
 
 import grpc
 import httpx2
 
 from layaway.v1 import generation_pb2 as pb
+from layaway.v1 import router_pb2
 from tests.soak.faults import SURVIVOR
+from tests.soak.protocols import CHAT, Protocols, as_json, openai_fields
 from tests.support.calls import greedy
 from tests.support.routing import PINNED, streamed, until_token
 from tests.support.vocabulary import ToyVocabulary
 
 ERRANDS = {
-    "stream": 6,
-    "stream_http": 4,
-    "stream_responses": 2,
-    "stream_anthropic": 2,
-    "stream_ollama": 2,
+    "stream": 16,
     "give_way": 1,
     "leave_a_crowd": 1,
     "speak_to_a_stop": 2,
@@ -37,6 +37,12 @@ ERRANDS = {
 }
 """With their weights."""
 SLOTS = 4
+STAGES = {
+    router_pb2.REQUEST_STAGE_DECODE: "replies",
+    router_pb2.REQUEST_STAGE_PAUSED: "paused",
+    router_pb2.REQUEST_STAGE_MOVE: "moved",
+    router_pb2.REQUEST_STAGE_FAILOVER: "failovers",
+}
 
 _VOCABULARY = ToyVocabulary()
 _WORDS = ("Grüße", "世界", "🙂", "one", "the", "name", "quite", "ST", "of", "a", "longer")
@@ -47,7 +53,6 @@ _SCHEMA = {
     "required": ["name", "size"],
     "additionalProperties": False,
 }
-_CHAT = "/v1/chat/completions"
 
 
 def expected(request):
@@ -62,22 +67,13 @@ def expected(request):
     return text
 
 
-def as_json(request, **fields):
-    return {
-        "model": request.model,
-        **({"device": request.device} if request.device else {}),
-        "messages": [{"role": m.role, "content": m.content} for m in request.messages],
-        "temperature": 0,
-        "max_tokens": request.params.max_tokens,
-    } | fields
-
-
 class Client:
     def __init__(self, server, seed):
         self.counts = Counter()
         self.failures = []
         self._server = server
         self._random = Random(seed)
+        self._crowded_protocols = cycle(self._random.sample(Protocols.ALL, len(Protocols.ALL)))
         self._http = httpx2.Client(base_url=server.url, timeout=120, trust_env=False)
 
     def run(self, over):
@@ -92,57 +88,25 @@ class Client:
                 self.counts[errand] += 1
 
     def stream(self):
-        request = self._request()
-        assert self._read(request).text == expected(request)
-
-    def stream_http(self):
-        request = self._request()
-        *chunks, end = self._events(_CHAT, as_json(request))
-        assert end == "[DONE]", end
-        choices = [json.loads(chunk)["choices"][0] for chunk in chunks]
-        assert "".join(each["delta"].get("content") or "" for each in choices) == expected(request)
-
-    def stream_responses(self):
-        request = self._request(device="")
-        body = {"model": "main", "input": request.messages[0].content, "temperature": 0}
-        body["max_output_tokens"] = request.params.max_tokens
-        events = list(map(json.loads, self._events("/v1/responses", body)))
-        assert events[-1]["type"] == "response.incomplete", events[-1]
-        deltas = [each["delta"] for each in events if each["type"] == "response.output_text.delta"]
-        assert "".join(deltas) == expected(request)
-
-    def stream_anthropic(self):
-        request = self._request(device="")
-        events = list(map(json.loads, self._events("/v1/messages", as_json(request))))
-        assert events[-1]["type"] == "message_stop", events[-1]
-        deltas = [each["delta"]["text"] for each in events if each["type"] == "content_block_delta"]
-        assert "".join(deltas) == expected(request)
-
-    def stream_ollama(self):
-        request = self._request(device="")
-        options = {"temperature": 0, "num_predict": request.params.max_tokens}
-        body = {"model": "main", "messages": as_json(request)["messages"], "options": options}
-        chunks = list(map(json.loads, self._events("/api/chat", body, prefix="")))
-        assert chunks[-1].get("done"), chunks[-1]
-        assert "".join(each["message"]["content"] for each in chunks) == expected(request)
+        protocol = self._random.choice(Protocols.ALL)
+        fields = {} if protocol in Protocols.PLACEABLE else {"device": ""}
+        self.counts += self._check(protocol, self._request(**fields))
 
     def give_way(self):
         """Background work takes every slot of a worker, so an interactive reply pauses some."""
         device = self._random.choice([SURVIVOR, PINNED])
         with self._running(SLOTS, device=device, background=True, max_tokens=150):
             time.sleep(0.3)
-            request = self._request(device=device)
-            assert self._read(request).text == expected(request)
+            self.counts += self._check("grpc", self._request(device=device))
 
     def leave_a_crowd(self):
         """Replies that can't move join one that can, and slow it down."""
         fields = {"content": self._prose(2), "model": "crowded"}
-        request = self._request(**fields, device="", max_tokens=300)
-        stream = self._server.stub.Generate(request, timeout=120)
-        events = until_token(stream)
-        with self._running(SLOTS - 1, **fields, device=events[0].route.worker, max_tokens=100):
-            events += stream
-        assert "".join(event.token.text for event in events) == expected(request)
+        self.counts += self._check(
+            next(self._crowded_protocols),
+            self._request(**fields, device="", max_tokens=300),
+            lambda worker: self._running(SLOTS - 1, **fields, device=worker, max_tokens=100),
+        )
 
     def speak_to_a_stop(self):
         speech = self._prose(12) + " "
@@ -151,7 +115,8 @@ class Client:
 
     def json_http(self):
         request = self._request(model=self._random.choice(["main", "tiny"]), max_tokens=200)
-        response = self._http.post(_CHAT, json=as_json(request, json_schema=_SCHEMA))
+        body = as_json(request, json_schema=_SCHEMA, **openai_fields(request))
+        response = self._http.post(CHAT, json=body)
         answer = json.loads(response.raise_for_status().json()["choices"][0]["message"]["content"])
         assert answer.keys() == _SCHEMA["properties"].keys(), answer
         assert all(answer[key] in _SCHEMA["properties"][key]["enum"] for key in answer), answer
@@ -186,10 +151,11 @@ class Client:
         stream.cancel()
 
     def hang_up_http(self):
-        body = as_json(self._request(max_tokens=1000), stream=self._random.random() < 0.5)
+        request = self._request(max_tokens=1000)
+        body = as_json(request, stream=self._random.random() < 0.5, **openai_fields(request))
         with (
             suppress(httpx2.TimeoutException),
-            self._http.stream("POST", _CHAT, json=body, timeout=0.2) as response,
+            self._http.stream("POST", CHAT, json=body, timeout=0.2) as response,
         ):
             list(islice(response.raise_for_status().iter_lines(), 3))
 
@@ -209,18 +175,25 @@ class Client:
             events += stream
         assert "".join(event.token.text for event in events) == expected(request)
 
-    def _events(self, path, body, prefix="data: "):
-        with self._http.stream("POST", path, json=body | {"stream": True}) as response:
-            lines = response.raise_for_status().iter_lines()
-            return [line.removeprefix(prefix) for line in lines if line.startswith(prefix)]
+    def _check(self, protocol, request, beside=nullcontext):
+        """Streams a reply while `beside(worker)` runs, and counts its stages."""
+        request_id = uuid.uuid4().hex
+        stream = getattr(Protocols(self._server.stub, self._http, request_id), protocol)(request)
+        with closing(stream), beside(next(stream)):
+            assert "".join(stream) == expected(request)
+        found = self._server.stub.GetStatus(router_pb2.GetStatusRequest(search=request_id))
+        stages = {span.stage for timeline in found.timelines for span in timeline.spans}
+        return Counter(f"{STAGES[stage]} over {protocol}" for stage in stages & STAGES.keys())
 
     @contextmanager
     def _running(self, count, **fields):
         """Starts replies, and checks them on the way out."""
         requests = [self._request(**fields, speculation=False) for _ in range(count)]
-        calls = [self._server.stub.GenerateOnce.future(each, timeout=120) for each in requests]
-        yield
-        assert [call.result().result.text for call in calls] == list(map(expected, requests))
+        with ThreadPoolExecutor(count) as pool:
+            protocols = self._random.choices(Protocols.PLACEABLE, k=count)
+            checks = pool.map(self._check, protocols, requests)
+            yield
+            self.counts += sum(checks, Counter())
 
     def _read(self, request):
         reply = streamed(self._server, request)

@@ -14,6 +14,7 @@ import pytest
 from tests.soak.clients import ERRANDS, SLOTS, Client
 from tests.soak.disks import start_on_small_disk
 from tests.soak.faults import FAULTS, SURVIVOR, Faults
+from tests.soak.protocols import Protocols
 from tests.support.routing import PINNED, child, status, summary, wait_idle
 from tests.support.scripted import scripted
 from tests.support.stack import Process, wait_until
@@ -127,6 +128,12 @@ def record(machine):
 
 def test_every_errand_and_every_fault_happened(record):
     wanted = [*ERRANDS, *FAULTS, "states restored", "failovers", "paused", "moved", "swaps"]
+    assert [name for name in wanted if record.counts[name] <= 0] == []
+
+
+def test_replies_moved_on_every_protocol_and_background_work_was_paused(record):
+    wanted = [f"moved over {each}" for each in Protocols.ALL]
+    wanted += [f"paused over {each}" for each in Protocols.PLACEABLE]
     assert [name for name in wanted if record.counts[name] <= 0] == []
 
 
