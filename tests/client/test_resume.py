@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from layaway.client import AsyncClient, Cancelled, Client, Unavailable, blocking
+from tests.support.calls import greedy
 from tests.support.holds import held
 from tests.support.routing import status, worker
 from tests.support.scripted import scripted
@@ -38,6 +39,9 @@ def routers(tmp_path_factory):
                 stack.callback(each.start(wait=False).stop, 9)
             for each in group:
                 wait_until(each._ready)
+        # Until a worker has written a few dozen tokens, one late step makes it look slow.
+        for each in workers:
+            each.stub.GenerateOnce(greedy(max_tokens=50, speculation=False))
         yield both
 
 

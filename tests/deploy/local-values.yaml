@@ -26,7 +26,8 @@ workers:
         source: scripted
         backend: tests.support.scripted:ScriptedBackend
         ctx: 2048
-        options: {step_seconds: 0.03}
+        # A prefill takes time, so that a session's KV is worth keeping and copying.
+        options: {step_seconds: 0.03, token_seconds: 0.001}
     settings: {share_cores: true, slots: 6}
     resources:
       requests: {cpu: 500m}

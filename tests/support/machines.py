@@ -1,5 +1,6 @@
 """`layaway join` as a process, with a home of its own. Its one setting lets replies be held."""
 
+import glob
 import os
 import signal
 import subprocess
@@ -41,7 +42,9 @@ class JoinedMachine:
         return (self.folder / "log").read_text()
 
     def copies(self, pattern="*.gguf"):
-        return sorted(self.folder.glob(f"cache/fleet/*/*/{pattern}"))
+        """Path.glob would raise if the machine removed a folder meanwhile."""
+        found = glob.glob(f"cache/fleet/*/*/{pattern}", root_dir=self.folder)  # noqa: PTH207
+        return sorted(self.folder / each for each in found)
 
     def worker(self, client):
         workers = client.status().workers
