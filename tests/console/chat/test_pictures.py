@@ -126,6 +126,55 @@ def test_a_model_that_reads_only_text_gets_no_pictures(desk):
     expect(desk.reply.locator(".origin b")).to_have_text("seeing")
 
 
+def test_try_again_takes_no_account_of_the_drafts_pictures(desk):
+    desk.ask("say(Same)")
+    desk.model.select_option("seeing")
+    attach(desk, file("circle.png"))
+    expect(attached(desk)).to_have_count(1)
+    desk.model.select_option(TOY)
+    with desk.page.expect_request("**/v1/chat/completions"):
+        desk.button("Try again").click()
+    desk.wait()
+    assert desk.history == ["say(Same)"]
+    expect(desk.notice).to_be_empty()
+    expect(attached(desk)).to_have_count(1)
+
+
+def test_a_withdrawn_question_keeps_every_picture_and_too_many_are_refused(desk):
+    desk.model.select_option("seeing")
+    desk.ask("Hello")
+    held = []
+    desk.page.route("**/v1/chat/completions", lambda route: held.append(route))
+    attach(desk, *(file(f"{number}.png") for number in range(8)))
+    expect(attached(desk)).to_have_count(8)
+    desk.send("First")
+    attach(desk, file("8.png"), file("9.png"))
+    expect(attached(desk)).to_have_count(2)
+    desk.box.fill("Second")
+    desk.button("Stop").click()
+    expect(attached(desk)).to_have_count(10)
+
+    desk.box.press("Enter")
+    expect(desk.notice).to_contain_text(
+        "The message has 10 pictures, so it wasn't sent. Remove 2 of them.Up to 8 pictures"
+    )
+    assert len(desk.sent) == 2
+    expect(desk.box).to_have_value("First\n\nSecond")
+    expect(attached(desk)).to_have_count(10)
+
+    with desk.page.expect_request("**/v1/chat/completions"):
+        desk.button("Try again").click()
+    assert desk.history == ["Hello"]
+    desk.button("Stop").click()
+
+    for name in ("0.png", "9.png"):
+        desk.button(f"Remove {name}").press("Enter")
+    desk.send("Both")
+    assert len(sent_pictures(desk)) == 8
+    desk.button("Stop").click()
+    expect(attached(desk)).to_have_count(8)
+
+
 def test_a_picture_that_storage_has_no_room_for_is_announced_and_then_marked(desk):
     desk.page.evaluate("sessionStorage.setItem('filler', 'x'.repeat(5 * 2 ** 20 - 10_000))")
     desk.model.select_option("seeing")

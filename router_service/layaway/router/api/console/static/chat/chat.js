@@ -4,7 +4,7 @@ import { ApiError, onSignOut, onStatus } from "../api.js";
 import { element, update } from "../dom.js";
 import { Composer } from "./composer.js";
 import {
-  askAgain, askDraft, emptyChat, finish, interrupt, picturesOf, requestBody, runningReply,
+  askAgain, askDraft, emptyChat, finish, interrupt, picturesToSend, questionsOf, requestBody, runningReply,
 } from "./conversation.js";
 import { whyNoPictures } from "./models.js";
 import { failureNote, noteView } from "./notes.js";
@@ -105,19 +105,26 @@ class ChatPane {
     await this.#attaching;
     // A picture was refused meanwhile, and the message may make no sense without it.
     if (this.#notice && this.#notice !== earlier) return;
-    const { text, pictures } = this.#chat.draft;
-    if (text.trim() || pictures.some(({ url }) => url)) this.#ask(askDraft);
+    const { draft } = this.#chat;
+    const { length } = picturesToSend(draft);
+    if (length > MAX_PICTURES) {
+      const words = `The message has ${length} pictures, so it wasn't sent. Remove ${length - MAX_PICTURES} of them.`;
+      this.#say({ tone: "bad", words, detail: PICTURE_LIMITS });
+    } else if (draft.text.trim() || length) {
+      this.#ask(askDraft, [...questionsOf(this.#chat), draft]);
+    }
   }
 
   #retry() {
-    this.#ask(askAgain);
+    this.#ask(askAgain, questionsOf(this.#chat));
     this.#composer.focus();
   }
 
-  async #ask(addReply) {
+  /** `questions` are those that the request will carry. */
+  async #ask(addReply, questions) {
     const chat = this.#chat;
     if (runningReply(chat)) return;
-    const hasPictures = picturesOf(chat).some(({ url }) => url);
+    const hasPictures = questions.flatMap(picturesToSend).length > 0;
     if (hasPictures && !this.#takesPictures("This chat has pictures, so nothing was sent.")) return;
     addReply(chat);
     const reply = runningReply(chat);

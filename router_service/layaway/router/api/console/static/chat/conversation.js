@@ -33,7 +33,8 @@ export function askAgain(chat) {
 
 /**
  * Ends the running reply early. One that has written nothing is withdrawn, and its question goes
- * back to the draft, because many chat templates refuse two questions in a row.
+ * back to the draft, because many chat templates refuse two questions in a row. The draft keeps the
+ * pictures of both, even if they are more than a message may have.
  * Returns "kept", "withdrawn", or "restored" if the earlier reply has its place back.
  */
 export function interrupt(chat, ending) {
@@ -61,9 +62,14 @@ export function finish(chat, ending) {
   delete last.earlier;
 }
 
-/** Those of the draft too. A picture has no `url` if it didn't fit into storage before a reload. */
+export const questionsOf = (chat) => chat.exchanges.map(({ question }) => question);
+
+/** A picture has no `url`, and isn't sent, if it didn't fit into storage before a reload. */
+export const picturesToSend = (question) => question.pictures.filter(({ url }) => url);
+
+/** Those of the draft too. */
 export function picturesOf(chat) {
-  return [...chat.exchanges.map(({ question }) => question), chat.draft].flatMap(({ pictures }) => pictures);
+  return [...questionsOf(chat), chat.draft].flatMap(({ pictures }) => pictures);
 }
 
 /** The body of the chat completion that asks for the last exchange's reply. */
@@ -73,8 +79,9 @@ export function requestBody({ model, device, system, exchanges }) {
   return { model, device, messages: [...opening, ...turns.slice(0, -1)], stream: true };
 }
 
-function userMessage({ text, pictures }) {
-  const images = pictures.filter(({ url }) => url).map(({ url }) => ({ type: "image_url", image_url: { url } }));
+function userMessage(question) {
+  const { text } = question;
+  const images = picturesToSend(question).map(({ url }) => ({ type: "image_url", image_url: { url } }));
   const words = text ? [{ type: "text", text }] : [];
   return { role: "user", content: images.length ? [...images, ...words] : text };
 }
