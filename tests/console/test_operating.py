@@ -1,6 +1,7 @@
 """What the console shows of the fleet, and the operator's controls."""
 
 import re
+import signal
 
 import httpx2
 import psutil
@@ -198,6 +199,29 @@ def test_a_machine_is_invited_joins_and_is_revoked(page, tmp_path):
         machine.stop()
 
 
+def test_a_machine_that_was_stopped_is_told_from_one_that_died(visit, server, operator, tmp_path):
+    page = visit(server, "user")
+    worker = card(page, "Workers", "attic/cpu")
+    health, summary = worker.locator("header .pill"), page.get_by_role("group", name="Workers")
+    machine = JoinedMachine(tmp_path / "attic").start(operator.invite().token)
+    try:
+        expect(health).to_have_text("ready")
+        machine.stop(signal.SIGKILL)
+        expect(health).to_have_text("down")
+        expect(summary.locator(".error")).to_contain_text("1 down")
+
+        machine.start()
+        expect(health).to_have_text("ready")
+        assert machine.stop(signal.SIGINT) == 0
+        expect(health).to_have_text("stopped")
+        expect(summary).to_contain_text("2/3 available1 stopped")
+        expect(summary.locator(".error")).to_have_count(0)
+        expect(page.locator("#roster a", has_text="attic").locator(".pill")).to_have_text("stopped")
+    finally:
+        machine.stop()
+        operator.revoke("attic")
+
+
 def test_an_upstream_is_shown_as_one_with_its_outages(page, server):
     worker = card(page, "Workers", "gpu-box")
     expect(worker.get_by_text("upstream · vLLM", exact=True)).to_be_visible()
@@ -209,6 +233,7 @@ def test_an_upstream_is_shown_as_one_with_its_outages(page, server):
     try:
         expect(worker.locator("header .pill")).to_have_text("down")
         expect(page.locator("#summary")).to_contain_text("1 down")
+        expect(page.locator("#models-view .replica", has_text="gpu-box")).to_contain_text("down")
     finally:
         server.upstream.start()
     expect(worker.locator("header .pill")).to_have_text("ready")

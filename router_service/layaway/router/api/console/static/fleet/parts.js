@@ -10,13 +10,27 @@ const STATE_TONES = { active: "good", warm: "busy", loading: "busy" };
 /** Another server, which looks after its own memory and models. */
 export const isUpstream = (worker) => worker.device === "upstream";
 
-/** A worker that starts when it is needed isn't at fault, as "stopped" would suggest. */
-export function healthOf({ health, drained, in_flight: inFlight }) {
+/**
+ * The router records an error for every worker that it loses, unless the worker has said that it is shutting down.
+ * One that has never answered has no error yet either, but it has no description.
+ */
+function stoppedCleanly({ name, health, description, last_error: error }, machines) {
+  const away = machines.some((machine) => !machine.address && name.startsWith(`${machine.name}/`));
+  return away && health === "down" && Boolean(description) && !error;
+}
+
+/** The router calls a worker that starts when it is needed "stopped". Here that is one that someone has stopped. */
+export function healthOf(worker, { machines }) {
+  const { health, drained, in_flight: inFlight } = worker;
   if (health === "stopped") return "standby";
+  if (stoppedCleanly(worker, machines)) return "stopped";
   return health === "draining" && drained && !inFlight ? "drained" : health;
 }
 
-export const healthPill = (worker) => pill(healthOf(worker), HEALTH_TONES[healthOf(worker)]);
+export function healthPill(worker, status) {
+  const health = healthOf(worker, status);
+  return pill(health, HEALTH_TONES[health]);
+}
 
 export function memoryInWords({ memory_used_bytes: used, memory_budget_bytes: budget }) {
   if (budget) return `${bytes(used)} of ${bytes(budget)}`;
@@ -29,12 +43,13 @@ export function memoryMeter(worker) {
 }
 
 /** One model on one worker, under the title `name`. */
-export function replicaView(name, worker, model, { caller }) {
+export function replicaView(name, worker, model, status) {
   const state = model.loading ? "loading" : model.state;
-  const controlled = caller.administrator && !isUpstream(worker) && worker.health !== "down";
+  const down = worker.health === "down";
+  const controlled = status.caller.administrator && !isUpstream(worker) && !down;
   return element("li.replica", { "data-key": name },
     element("b", shortName(name)),
-    pill(state, STATE_TONES[state]),
+    down ? healthPill(worker, status) : pill(state, STATE_TONES[state]),
     controlled && loadButton(worker, model),
     element("p.muted", replicaFacts(model)),
     model.last_error && element("p.error", model.last_error));

@@ -24,9 +24,10 @@ function tile(title, value, unit, ...details) {
 
 const detail = (...words) => element("p.muted", words);
 
-function workersTile({ workers }) {
-  const having = (...healths) => workers.filter((worker) => healths.includes(healthOf(worker))).length;
-  const troubles = ["down", "draining", "drained"].map((health) => having(health) && `${having(health)} ${health}`);
+function workersTile(status) {
+  const { workers } = status;
+  const having = (...healths) => workers.filter((worker) => healths.includes(healthOf(worker, status))).length;
+  const troubles = ["down", "stopped", "draining", "drained"].map((health) => having(health) && `${having(health)} ${health}`);
   const restarts = sum(workers.map((worker) => worker.restarts));
   const events = joined(...troubles, restarts && plural(restarts, "restart"));
   return tile("Workers", `${having(...AVAILABLE)}/${workers.length}`, "available",
@@ -63,9 +64,9 @@ function chart(values, colour) {
 }
 
 /** Small enough that a dozen workers leave room for the requests. */
-export function rosterView({ workers }) {
-  return workers.map((worker) => element("a.card", { href: "#workers", "data-key": worker.name },
-    element("div.row", shortName(worker.name), healthPill(worker)),
+export function rosterView(status) {
+  return status.workers.map((worker) => element("a.card", { href: "#workers", "data-key": worker.name },
+    element("div.row", shortName(worker.name), healthPill(worker, status)),
     element("div.row.muted",
       element("span.load", `${worker.in_flight} in flight`),
       element("span.clipped", isUpstream(worker) ? worker.description : memoryInWords(worker))),

@@ -26,7 +26,7 @@ function workerView(worker, status) {
   return element("article.card", { "data-key": name, "aria-label": name },
     element("header",
       element("h3", name),
-      healthPill(worker),
+      healthPill(worker, status),
       status.caller.administrator && drainButton(worker)),
     element("p.muted", originInWords(worker)),
     element("dl.figures",
