@@ -125,7 +125,7 @@ class LlamaVocabulary:
         room = -lib.llama_detokenize(self._handle, ids, len(ids), None, 0, False, True)
         buffer = ctypes.create_string_buffer(room)
         size = lib.llama_detokenize(self._handle, ids, len(ids), buffer, room, False, True)
-        return buffer.raw[:size].decode(errors="replace")
+        return str(memoryview(buffer)[:size], errors="replace")
 
     def _fill(self, template: str, query: str, document: str) -> PairTokens:
         """The lines that hold the caller's texts are plain text. Tokens don't span their starts."""
