@@ -152,7 +152,7 @@ class Sessions:
         def likelihood(location: tuple[str, WorkerHandle]) -> tuple[bool, int, bool, bool]:
             name, worker = location
             is_latest = self._latest_worker.get((name, session)) == worker.name
-            saves = worker.view.replicas[name].saves_state
+            saves = name in worker.view.replicas and worker.view.replicas[name].saves_state
             return is_latest, tokens(name, worker), saves, worker.link is not None
 
         # A remote worker that went down with the session is listed, so that the error names it.
