@@ -63,7 +63,7 @@ async def _write(adapter: Adapter, message: pb.GenerateRequest, emit: Emit) -> p
                 await _relay(adapter, replica, call, reply, emit)
             result = reply.result(estimate)
         except BaseException:
-            _record_unfinished(replica, call, estimate)
+            _record_unfinished(replica, call)
             raise
     result.model, result.worker = replica.name, adapter.name
     _record(replica, call, result, len(message.resume_ids))
@@ -126,10 +126,10 @@ def _record(replica: UpstreamReplica, call: UpstreamCall, result: pb.Result, res
     metrics.record_reply(replica.name, counts, timings.prefill_seconds, timings.decode_seconds)
 
 
-def _record_unfinished(replica: UpstreamReplica, call: UpstreamCall, prompt_tokens: int) -> None:
-    """An upstream gives its counts at a reply's end, so the prompt's is an estimate."""
+def _record_unfinished(replica: UpstreamReplica, call: UpstreamCall) -> None:
+    """Its prompt isn't counted, since an upstream reports that only at a reply's end."""
     if call.first_token_at:
-        counts = {"prompt": prompt_tokens, "generated": call.work.generated_tokens}
+        counts = {"generated": call.work.generated_tokens}
         metrics.record_reply(replica.name, counts, call.first_token_at - call.began_at, None)
 
 
