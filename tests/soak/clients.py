@@ -7,7 +7,7 @@ import zlib
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, nullcontext, suppress
-from itertools import cycle, islice
+from itertools import cycle, islice, pairwise
 from random import Random
 
 import grpc
@@ -37,12 +37,6 @@ ERRANDS = {
 }
 """With their weights."""
 SLOTS = 4
-STAGES = {
-    router_pb2.REQUEST_STAGE_DECODE: "replies",
-    router_pb2.REQUEST_STAGE_PAUSED: "paused",
-    router_pb2.REQUEST_STAGE_MOVE: "moved",
-    router_pb2.REQUEST_STAGE_FAILOVER: "failovers",
-}
 
 _VOCABULARY = ToyVocabulary()
 _WORDS = ("Grüße", "世界", "🙂", "one", "the", "name", "quite", "ST", "of", "a", "longer")
@@ -65,6 +59,19 @@ def expected(request):
         text += chr(ord("a") + digest % 26)
         digest = zlib.crc32(ord(text[-1]).to_bytes(4), digest)
     return text
+
+
+def interruptions(spans):
+    """A move counts only if the reply went on at its destination, since one can be abandoned."""
+    for span, following in pairwise(spans):
+        lost = following.stage == router_pb2.REQUEST_STAGE_FAILOVER
+        arrived = following.worker == span.worker and not lost
+        if span.stage == router_pb2.REQUEST_STAGE_PAUSED:
+            yield "paused"
+        elif span.stage == router_pb2.REQUEST_STAGE_FAILOVER:
+            yield "failovers"
+        elif span.stage == router_pb2.REQUEST_STAGE_MOVE and arrived:
+            yield "moved"
 
 
 class Client:
@@ -176,14 +183,14 @@ class Client:
         assert "".join(event.token.text for event in events) == expected(request)
 
     def _check(self, protocol, request, beside=nullcontext):
-        """Streams a reply while `beside(worker)` runs, and counts its stages."""
+        """Streams a reply while `beside(worker)` runs, and counts what it met."""
         request_id = uuid.uuid4().hex
         stream = getattr(Protocols(self._server.stub, self._http, request_id), protocol)(request)
         with closing(stream), beside(next(stream)):
             assert "".join(stream) == expected(request)
         found = self._server.stub.GetStatus(router_pb2.GetStatusRequest(search=request_id))
-        stages = {span.stage for timeline in found.timelines for span in timeline.spans}
-        return Counter(f"{STAGES[stage]} over {protocol}" for stage in stages & STAGES.keys())
+        spans = [span for timeline in found.timelines for span in timeline.spans]
+        return Counter(f"{kind} over {protocol}" for kind in {"replies", *interruptions(spans)})
 
     @contextmanager
     def _running(self, count, **fields):
