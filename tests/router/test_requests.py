@@ -40,6 +40,9 @@ def router(tmp_path_factory):
     workers = [worker(folder, "slow", slow | on_both), worker(folder, "fast", fast | on_both)]
     with fleet(folder, workers, max_queue=3) as router:
         router.workers = workers
+        # Until a worker has written a few dozen tokens, one late step makes it look slow.
+        for each in workers:
+            reply(each.stub, model="twin", max_tokens=50, speculation=False)
         yield router
         wait_idle(router)
 
@@ -172,9 +175,7 @@ def test_after_a_failed_activation_requests_go_elsewhere(router):
 @pytest.mark.parametrize("session", ["", "chat"])
 def test_a_conversation_stays_with_its_cache(router, home, session):
     activate(router, "twin")
-    # With one token to write, the cache decides, and not the noise in the workers' speeds.
-    fields = {"model": "twin", "device": home, "session": session, "max_tokens": 1}
-    request = greedy(f"{home} {session} {STORY}", **fields)
+    request = greedy(f"{home} {session} {STORY}", model="twin", device=home, session=session)
     result = router.stub.GenerateOnce(request).result
     for _ in range(3):
         request, before = next_turn(request, result), result.usage.prompt_tokens
@@ -336,7 +337,7 @@ def test_a_client_that_stops_reading_holds_no_slot(router):
 def test_a_second_router_sees_the_first_ones_work_and_caches(router, tmp_path):
     addresses = [each.address for each in router.workers]
     activate(router, "twin")
-    request = greedy("Shared. " + STORY, model="twin", device="slow", max_tokens=1)
+    request = greedy("Shared. " + STORY, model="twin", device="slow")
     first = router.stub.GenerateOnce(request).result
     with Process(tmp_path, "router", worker=addresses) as second:
         assert second.stub.GenerateOnce(next_turn(request, first)).result.worker == "slow"

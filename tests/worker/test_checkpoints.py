@@ -178,10 +178,8 @@ def test_prompt_lookup_saves_steps_on_a_recurrent_model(worker):
 
 
 def test_a_hybrid_drafts_for_a_hybrid(worker):
-    """The prompt is one token, since a slow prefill would make drafts look too costly to try."""
-    fields = {"model": "drafted", "token_ids": [70]}
-    plain = reply(worker.stub, **fields, speculation=False, cache_salt="plain")
-    drafted = reply(worker.stub, **fields)
+    plain = reply(worker.stub, model="drafted", speculation=False, cache_salt="plain")
+    drafted = reply(worker.stub, model="drafted")
     assert drafted.ids == plain.ids
     assert drafted.usage.accepted_tokens == drafted.usage.drafted_tokens > 0
 
