@@ -16,7 +16,7 @@ import httpx2
 from layaway.v1 import generation_pb2 as pb
 from layaway.v1 import router_pb2
 from tests.soak.faults import SURVIVOR
-from tests.soak.protocols import CHAT, Protocols, as_json, openai_fields
+from tests.soak.protocols import CHAT, Protocols, as_json, openai_fields, whole
 from tests.support.calls import greedy
 from tests.support.routing import PINNED, streamed, until_token
 from tests.support.vocabulary import ToyVocabulary
@@ -203,9 +203,7 @@ class Client:
             self.counts += sum(checks, Counter())
 
     def _read(self, request):
-        reply = streamed(self._server, request)
-        assert (reply.text, reply.ids) == (reply.result.text, list(reply.result.ids))
-        return reply
+        return whole(streamed(self._server, request))
 
     def _copy_session(self, session):
         """State is a cache, so it may go with its worker or to a full disk."""

@@ -6,7 +6,7 @@ Each generator yields the name of the worker that began the reply, and then the 
 import json
 from urllib.parse import unquote
 
-from tests.support.routing import until_token
+from tests.support.routing import Streamed, until_token
 
 CHAT = "/v1/chat/completions"
 
@@ -29,6 +29,12 @@ def openai_fields(request):
     return fields
 
 
+def whole(reply):
+    """Checks that a gRPC reply's tokens add up to its result."""
+    assert (reply.text, reply.ids) == (reply.result.text, list(reply.result.ids))
+    return reply
+
+
 class Protocols:
     ALL = ("grpc", "chat", "responses", "anthropic", "ollama")
     PLACEABLE = ALL[:3]
@@ -43,11 +49,7 @@ class Protocols:
         stream = self._stub.Generate(request, timeout=120, metadata=[*self._headers.items()])
         events = until_token(stream)
         yield events[0].route.worker
-        events += stream
-        result = events[-1].result
-        assert "".join(event.token.text for event in events) == result.text
-        assert [each for event in events for each in event.token.ids] == result.ids
-        yield result.text
+        yield whole(Streamed([*events, *stream])).text
 
     def chat(self, request):
         *chunks, end = yield from self._events(CHAT, as_json(request) | openai_fields(request))
